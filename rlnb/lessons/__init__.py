@@ -1,0 +1,1 @@
+"""What each lesson shares with the benchmarks: its naive baseline, workloads and exercises."""
