@@ -1,0 +1,115 @@
+"""Deciding whether two results are the same, and saying where they are not."""
+
+from collections.abc import Callable, Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
+
+Check = Callable[[Any, Any], Any]
+
+# Fused and batched kernels add numbers in another order, so float32 results differ in the last
+# digits. Other dtypes take the defaults of `torch.testing`.
+_FLOAT32_TOLERANCE: dict[str, Any] = {"rtol": 1e-4, "atol": 1e-5}
+
+
+class Disagreement(AssertionError):
+    """Two functions that should give the same result do not."""
+
+
+def require_agreement(expected: Any, actual: Any, check: Check | None = None) -> None:
+    """Raise `Disagreement` unless the results agree. A `check` may raise or return False."""
+    if check is None:
+        _compare(expected, actual, "result")
+        return
+    try:
+        verdict = check(expected, actual)
+    except AssertionError as error:
+        raise Disagreement(str(error) or "the check failed") from error
+    if verdict is not None and not verdict:
+        raise Disagreement("the check returned False")
+
+
+def snapshot(value: Any) -> Any:
+    """Copy a result, so that a later call that writes to the same buffers cannot alter it."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if is_tensor_collection(value):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {key: snapshot(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [snapshot(entry) for entry in value]
+    return value
+
+
+def _compare(expected: Any, actual: Any, path: str) -> None:
+    if is_non_tensor(expected) and is_non_tensor(actual):
+        _compare(expected.tolist(), actual.tolist(), path)
+    elif is_tensor_collection(expected) and is_tensor_collection(actual):
+        _compare_tensordicts(expected, actual, path)
+    elif isinstance(expected, Mapping) and isinstance(actual, Mapping):
+        _compare_entries(expected, actual, path)
+    elif isinstance(expected, list | tuple) and isinstance(actual, list | tuple):
+        _require_equal(len(expected), len(actual), f"the length of {path}")
+        _compare_entries(dict(enumerate(expected)), dict(enumerate(actual)), path)
+    elif _is_numeric(expected) and _is_numeric(actual):
+        _compare_numbers(expected, actual, path)
+    elif isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray):
+        _compare(expected.tolist(), actual.tolist(), path)
+    else:
+        _require_equal(type(expected).__name__, type(actual).__name__, f"the type of {path}")
+        _require_equal(expected, actual, path)
+
+
+def _compare_tensordicts(expected: Any, actual: Any, path: str) -> None:
+    _require_equal(list(expected.batch_size), list(actual.batch_size), f"the batch size of {path}")
+    for side in (expected, actual):
+        if isinstance(side, LazyStackedTensorDict):
+            # A lazy stack lists only the keys that all its members have.
+            _compare(expected.unbind(side.stack_dim), actual.unbind(side.stack_dim), path)
+            return
+    _compare_entries(dict(expected.items()), dict(actual.items()), path)
+
+
+def _compare_entries(expected: Mapping, actual: Mapping, path: str) -> None:
+    if missing := [key for key in expected if key not in actual]:
+        raise Disagreement(f"{path} lacks the keys {missing}")
+    if extra := [key for key in actual if key not in expected]:
+        raise Disagreement(f"{path} has the extra keys {extra}")
+    for key, entry in expected.items():
+        _compare(entry, actual[key], f"{path}[{key!r}]")
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    return isinstance(value, torch.Tensor | Number)
+
+
+def _compare_numbers(expected: Any, actual: Any, path: str) -> None:
+    expected, actual = _as_tensor(expected), _as_tensor(actual)
+    _require_equal(list(expected.shape), list(actual.shape), f"the shape of {path}")
+    _require_equal(expected.dtype, actual.dtype, f"the dtype of {path}")
+    tolerance = _FLOAT32_TOLERANCE if expected.dtype == torch.float32 else {}
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+    except AssertionError as error:
+        raise Disagreement(f"{path} differs. {' '.join(str(error).split())}") from None
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    # A Python float becomes float32, which suits its usual source: `tensor.item()`.
+    return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+
+
+def _require_equal(expected: Any, actual: Any, what: str) -> None:
+    if expected != actual:
+        raise Disagreement(f"{what} is {actual!r}, not {expected!r}")

@@ -1,0 +1,76 @@
+"""The state of the process that a measurement depends on: recorded, set and restored."""
+
+import logging
+import platform
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def start(seed: int = 0) -> torch.device:
+    """Prepare a notebook for a lesson, and return the GPU if there is one, else the CPU.
+
+    This seeds torch, NumPy and `random`, silences TorchRL's progress log, and sets torch to one
+    thread, so that a ratio does not depend on the number of cores.
+    """
+    # The import installs TorchRL's logger, and would undo a level that was set before it.
+    import torchrl  # noqa: F401
+
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def describe_machine() -> dict[str, Any]:
+    """The hardware and the versions that a figure was measured with."""
+    return {
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "threads": torch.get_num_threads(),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("torch", "torchrl", "tensordict", "rlnb")},
+    }
+
+
+def summarise_machine(machine: dict[str, Any]) -> str:
+    hardware = " + ".join(filter(None, [machine["cpu"], machine["gpu"]]))
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    return f"{hardware}, {threads}, torch {machine['torch']}, torchrl {machine['torchrl']}"
+
+
+def synchronise() -> None:
+    """Wait for queued CUDA work. Without this, a clock measures only the time to queue it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@contextmanager
+def rewinding_randomness() -> Iterator[None]:
+    """Leave the global random generators as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=devices, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def using_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
