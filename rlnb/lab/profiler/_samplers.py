@@ -1,0 +1,67 @@
+"""Two ways to look at a thread's stack every so often, neither of which touches the code in it."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+
+import torch
+
+Observer = Callable[[FrameType | None], None]
+
+
+def timer_is_free() -> bool:
+    """Whether this thread can use the alarm signal without taking it from someone else."""
+    return (
+        hasattr(signal, "setitimer")
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
+    )
+
+
+@torch.compiler.disable  # A handler that fires inside a compiled function would be compiled too.
+def _on_alarm(observe: Observer, _: int, frame: FrameType | None) -> None:
+    observe(frame)
+
+
+@contextmanager
+def sample_by_timer(observe: Observer, interval: float) -> Iterator[None]:
+    """Interrupt the main thread wherever it is, so that no line is favoured."""
+    previous = signal.signal(signal.SIGALRM, partial(_on_alarm, observe))
+    try:
+        signal.siginterrupt(signal.SIGALRM, False)  # C code's system calls resume, not fail.
+        signal.setitimer(signal.ITIMER_REAL, interval, interval)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+@contextmanager
+def sample_by_thread(observe: Observer, interval: float) -> Iterator[None]:
+    """Watch the calling thread from another one: for Windows, and wherever the timer is taken.
+
+    The watcher needs the interpreter lock, which torch gives up during each operation. So a
+    sample tends to slide from Python code to the next tensor operation. A short switch interval
+    bounds the slide.
+    """
+    watched, finished = threading.get_ident(), threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(interval):
+            observe(sys._current_frames().get(watched))  # noqa: SLF001 (documented by Python)
+
+    watcher = threading.Thread(target=watch, name="rlnb.profile", daemon=True)
+    previous = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(1e-5)
+        watcher.start()
+        yield
+    finally:
+        finished.set()
+        sys.setswitchinterval(previous)
+        if watcher.is_alive():
+            watcher.join()

@@ -1,0 +1,138 @@
+"""Each test plants a sleep. A busy machine can only lengthen it, so lower bounds are safe."""
+
+import time
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torchrl.data import LazyTensorStorage, ReplayBuffer, Unbounded
+from torchrl.envs import EnvBase, Transform
+from torchrl.objectives import LossModule
+
+import rlnb
+from rlnb.lab.profiler import PHASES
+from tests.lab.profiler.loop import Plant, make_loop
+
+DELAY = 0.3
+
+
+def assert_holds_the_delay(profile, phase):
+    assert profile.seconds[phase] > DELAY / 2, profile
+
+
+@pytest.fixture(scope="module")
+def planted():
+    plant = Plant()
+    loop, _, _ = make_loop(plant)
+    loop()
+    return plant, loop
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_planted_delay_lands_in_its_phase(planted, method, phase):
+    plant, loop = planted
+    plant.phase, plant.seconds = phase, DELAY
+    with rlnb.profile() as p:
+        loop()
+    assert plant.phase is None and p.method == method
+    assert_holds_the_delay(p, phase)
+    assert sum(p.shares.values()) == pytest.approx(1)
+
+
+class Still(EnvBase):
+    def __init__(self, delay):
+        super().__init__()
+        self.delay = delay
+        self.observation_spec = self.observation_spec.clone().update({"x": Unbounded((1,))})
+        self.action_spec = Unbounded((1,))
+
+    def _reset(self, data):
+        return TensorDict(x=torch.zeros(1))
+
+    def _step(self, data):
+        time.sleep(self.delay)
+        return TensorDict(x=torch.zeros(1), reward=torch.zeros(1), done=torch.tensor([False]))
+
+    def _set_seed(self, seed):
+        pass
+
+
+def slow_policy(tensordict):
+    time.sleep(DELAY / 2)
+    return tensordict.set("action", torch.zeros(1))
+
+
+ROLLOUTS = {
+    "torchrl": lambda env, policy: env.rollout(2, policy),
+}
+
+
+@pytest.mark.parametrize("library", ROLLOUTS)
+def test_a_torch_env_and_a_plain_function_are_the_env_and_the_policy(library):
+    env = Still(DELAY / 2)
+    with rlnb.profile() as p:
+        ROLLOUTS[library](env, slow_policy)
+    assert_holds_the_delay(p, "env")
+    assert_holds_the_delay(p, "policy")
+
+
+def test_a_hand_written_stepping_loop():
+    env = Still(DELAY)
+    policy = TensorDictModule(lambda x: time.sleep(DELAY) or x, ["x"], ["action"])
+    with rlnb.profile() as p:
+        env.step(policy(env.reset()))
+    assert_holds_the_delay(p, "env")
+    assert_holds_the_delay(p, "policy")
+
+
+def test_a_transform_in_a_replay_buffer_belongs_to_the_buffer():
+    class Slow(Transform):
+        def forward(self, data):
+            time.sleep(DELAY)
+            return data
+
+    buffer = ReplayBuffer(storage=LazyTensorStorage(4), transform=Slow(), batch_size=2)
+    buffer.extend(TensorDict(x=torch.zeros(4), batch_size=[4]))
+    with rlnb.profile() as p:
+        buffer.sample()
+    assert_holds_the_delay(p, "replay buffer")
+
+
+def test_a_loss_in_an_optimizers_closure_is_the_loss():
+    class Slow(LossModule):
+        def forward(self, data):
+            time.sleep(DELAY)
+            return data["x"].sum()
+
+    x = torch.zeros(1, requires_grad=True)
+    optimizer, loss = torch.optim.SGD([x], lr=0.1), Slow()
+    with rlnb.profile() as p:
+        optimizer.step(lambda: loss(TensorDict(x=x)))
+    assert_holds_the_delay(p, "loss overhead")
+
+
+def test_what_surrounds_the_block_does_not_count():
+    class Outer(LossModule):
+        def forward(self):
+            with rlnb.profile() as p:
+                time.sleep(0.05)
+            return p
+
+    assert Outer()().shares["other"] == pytest.approx(1)
+
+
+def test_the_innermost_span_takes_the_time(method):
+    policy = TensorDictModule(lambda x: time.sleep(DELAY) or x, ["x"], ["action"])
+    with rlnb.profile() as p:
+        with p.span("evaluation"):
+            policy(TensorDict(x=torch.zeros(1)))
+            with p.span("logging"):
+                time.sleep(DELAY)
+        with p.span("target update"):
+            time.sleep(DELAY)
+    for name in ["evaluation", "logging", "target update"]:
+        assert_holds_the_delay(p, name)
+    assert list(p.shares) == [*PHASES, "evaluation", "logging"]
+    assert p.seconds["policy"] == 0
+    assert sum(p.shares.values()) == pytest.approx(1)
