@@ -2,9 +2,9 @@
 
 A plain ``TensorDict`` is a dict, a batch size, a device and dimension names. Its public methods
 parse the key and validate the value on every call, which is wasted on entries that came out of
-another TensorDict. These helpers reach the four parts directly. They are for the exact types,
-``type(x) is TensorDict`` and ``type(x) is LazyStackedTensorDict``: a subclass may store its
-entries in another way.
+another TensorDict. These helpers reach the four parts directly. Unless they say otherwise they are
+for the exact types, ``type(x) is TensorDict`` and ``type(x) is LazyStackedTensorDict``: a subclass
+may store its entries in another way.
 
 They are functions because ``torch.compile`` cannot trace an ``operator.attrgetter``.
 """
@@ -12,12 +12,24 @@ They are functions because ``torch.compile`` cannot trace an ``operator.attrgett
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TypedTensorDict,
+    is_tensor_collection,
+    is_tensorclass,
+)
+from tensordict.nn import TensorDictParams
+from tensordict.utils import is_non_tensor
 
 __all__ = [
     "batch_size_of",
+    "copy_containers",
     "device_of",
     "entries_of",
+    "has_members",
     "is_locked",
     "is_plain_stack",
     "names_of",
@@ -26,12 +38,18 @@ __all__ = [
     "new_stack_like",
     "new_tensorclass_like",
     "new_tensordict",
+    "read",
+    "read_names",
+    "rebuild",
+    "restack",
     "stack_name_of",
     "tensorclass_extras",
+    "tensorclass_fields",
     "tensorclass_storage",
 ]
 
 _allocate = object.__new__
+_set_attribute = object.__setattr__
 
 
 def entries_of(data: TensorDict) -> dict[str, Any]:
@@ -130,8 +148,96 @@ def new_stack_like(template: LazyStackedTensorDict, members: list[Any]) -> LazyS
 
 
 def new_tensorclass_like(template: Any, storage: Any) -> Any:
-    """An instance of ``template``'s tensorclass around ``storage``, with its other fields."""
-    extras = {
-        name: value for name, value in template._non_tensordict.items() if name not in storage
-    }
-    return type(template)._from_tensordict(storage, extras)
+    """An instance of ``template``'s tensorclass around ``storage``, whose keys are its fields.
+
+    ``__post_init__`` does not run: the values have been through it already.
+    """
+    extras = template._non_tensordict
+    result = _allocate(type(template))
+    _set_attribute(result, "_tensordict", storage)
+    _set_attribute(
+        result, "_non_tensordict", {key: extras[key] for key in extras if key not in storage}
+    )
+    return result
+
+
+def tensorclass_fields(instance: Any) -> set[str]:
+    return set(instance.__expected_keys__)
+
+
+def has_members(value: object) -> bool:
+    """Like ``is_plain_stack``, but also for subclasses, such as a stack of non-tensor data."""
+    return (
+        # The metaclass makes isinstance slow when its answer is no.
+        LazyStackedTensorDict in type(value).__mro__
+        and value._hook_out is None  # type: ignore[attr-defined]
+        and bool(value.tensordicts)  # type: ignore[attr-defined]
+    )
+
+
+def restack(
+    template: LazyStackedTensorDict, members: list[Any], stack_dim: int, name: str | None
+) -> LazyStackedTensorDict:
+    """``new_stack`` that gives a stack of non-tensor data if ``template`` is non-tensor data."""
+    kind = NonTensorStack if template._is_non_tensor else LazyStackedTensorDict
+    return kind._new_lazy_unsafe(*members, stack_dim=stack_dim, stack_dim_name=name)
+
+
+def read(group: Any) -> dict[str, Any]:
+    """The entries of any TensorDictBase, to be read only. A lazy stack stacks them."""
+    if type(group) is TensorDict:
+        return group._tensordict
+    if type(group) is TensorDictParams:
+        return read(group._param_td)
+    return dict(group.items())
+
+
+def read_names(group: Any) -> list[str | None] | None:
+    """``names_of`` for any tensor collection."""
+    return group._maybe_names()
+
+
+def rebuild(
+    template: Any,
+    entries: dict[str, Any],
+    batch_size: torch.Size,
+    device: torch.device | None,
+    names: list[str | None] | None,
+) -> Any:
+    """``new_tensordict`` that keeps the class of a TensorDict subclass or a TypedTensorDict.
+
+    Any other ``template`` is a view, a file or a module, and its stand-in is a plain TensorDict.
+    """
+    if type(template) is TensorDict or not isinstance(template, TensorDict | TypedTensorDict):
+        return new_tensordict(entries, batch_size, device, names)
+    result = template.empty(batch_size=batch_size, device=device, names=names)
+    for key, value in entries.items():
+        result._set_str(key, value, inplace=False, validated=True)
+    return result
+
+
+def copy_containers(value: Any) -> Any:
+    """``value`` in new, unlocked containers at every depth, around the same tensors and objects."""
+    kind = type(value)
+    if kind is TensorDict:
+        entries = value._tensordict.copy()
+        for key, entry in value._tensordict.items():
+            if type(entry) is not torch.Tensor:
+                entries[key] = copy_containers(entry)
+        return new_like(value, entries)
+    if kind is NonTensorData and not (value._tensordict._is_shared or value._tensordict._is_memmap):
+        result = _allocate(NonTensorData)
+        _set_attribute(result, "_tensordict", new_like(value._tensordict, {}))
+        _set_attribute(result, "_non_tensordict", value._non_tensordict.copy())
+        return result
+    if not is_tensor_collection(value):
+        return value
+    if has_members(value):
+        members = [copy_containers(member) for member in value.tensordicts]
+        return restack(value, members, value.stack_dim, value._td_dim_name)
+    if is_non_tensor(value):
+        return value.copy()
+    if is_tensorclass(value):
+        return new_tensorclass_like(value, copy_containers(value._tensordict))
+    entries = {key: copy_containers(entry) for key, entry in read(value).items()}
+    return rebuild(value, entries, value.batch_size, value.device, value._maybe_names())

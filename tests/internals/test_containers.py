@@ -8,10 +8,12 @@ import torch
 from tensordict import (
     LazyStackedTensorDict,
     NonTensorData,
+    NonTensorStack,
     TensorClass,
     TensorDict,
     lazy_stack,
 )
+from tensordict.nn import TensorDictParams
 
 from rlnb._internals import containers
 
@@ -137,3 +139,59 @@ def test_building_traces_without_a_graph_break():
     result = torch.compile(double, backend="eager", fullgraph=True)(data)
     assert (result == 2).all()
     assert result.names == ["time"]
+
+
+def test_tensorclass_fields():
+    pose = Pose(position=torch.ones(3), label="left")
+    assert containers.tensorclass_fields(pose) == {"position", "label", "speed"}
+
+
+def test_stacks_of_non_tensor_data_have_members_and_keep_their_class():
+    words = NonTensorStack("a", "b")
+    assert containers.has_members(words)
+    assert containers.has_members(ragged())
+    assert not containers.has_members(LazyStackedTensorDict())
+    assert not containers.has_members(named())
+    flipped = containers.restack(words, words.tensordicts[::-1], 0, None)
+    assert (type(flipped), flipped.tolist()) == (NonTensorStack, ["b", "a"])
+    assert type(containers.restack(ragged(), ragged().tensordicts, 0, None)) is type(ragged())
+
+
+class Mine(TensorDict):
+    pass
+
+
+def test_read_and_rebuild_serve_any_kind_of_tensordict():
+    weight = torch.nn.Parameter(torch.ones(3))
+    for kind, stand_in in [(Mine, Mine), (TensorDictParams, TensorDict)]:
+        data = kind(TensorDict(weight=weight, batch_size=[3]))
+        assert containers.read(data)["weight"] is weight
+        assert containers.read_names(data) is None
+        built = containers.rebuild(data, {"b": torch.ones(2)}, torch.Size([2]), None, ["row"])
+        assert (type(built), built.batch_size, built["b"].sum()) == (stand_in, (2,), 2)
+        assert containers.read_names(built) == ["row"]
+
+
+def test_copy_containers_shares_tensors_and_nothing_else():
+    data = TensorDict(
+        plain=named(),
+        lazy=ragged(),
+        pose=Pose(position=torch.ones(3), label="left", batch_size=[3]),
+        words=NonTensorStack("a", "b", "c"),
+        batch_size=[3],
+    ).lock_()
+    twin = containers.copy_containers(data)
+    assert twin["plain", "a"] is data["plain", "a"]
+    assert twin["lazy"].names[1] == "agent"
+    assert vars(twin.get(("plain", "text"))).keys() == vars(named().get("text").copy()).keys()
+    twin.get(("plain", "text")).data = "bye"
+    twin["lazy"][:, 0]["b"] = torch.ones(3)
+    twin["pose"].label = "right"
+    twin.get("words")[0] = "z"
+    assert (data["plain", "text"], data["pose"].label) == ("hi", "left")
+    assert data["words"] == ["a", "b", "c"]
+    assert "b" not in data["lazy"][:, 0]
+
+
+def test_copy_containers_of_memory_mapped_text(tmp_path):
+    assert containers.copy_containers(named().memmap(tmp_path))["text"] == "hi"
