@@ -1,0 +1,266 @@
+"""The private parts of TorchRL's envs, transforms and modules that the stepping engine reaches."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictModuleBase
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torchrl.data import tensor_specs
+from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, Transform, TransformedEnv
+from torchrl.envs.utils import (
+    _aggregate_end_of_traj,
+    _make_compatible_policy,
+    _terminated_or_truncated,
+)
+
+__all__ = [
+    "GYM_METHODS",
+    "MDP_METHODS",
+    "RESET_METHODS",
+    "STEP_METHODS",
+    "TRANSFORM_METHODS",
+    "allows_done_after_reset",
+    "as_tensordict_policy",
+    "child",
+    "children",
+    "complete_flags",
+    "complete_outcome",
+    "deterministic_part",
+    "draws_plainly",
+    "encoding_is_checked",
+    "ended_members",
+    "flag_finished",
+    "gym_env_of",
+    "has_dynamic_specs",
+    "has_global_hooks",
+    "has_hooks",
+    "has_static_groups",
+    "has_worker_died",
+    "inverse_call",
+    "is_plain_gym",
+    "is_positional",
+    "keys_of",
+    "overridden",
+    "own_reset",
+    "own_step",
+    "own_step_mdp",
+    "post_step_hook",
+    "resets_itself",
+    "selects_outputs",
+    "stop_workers",
+    "transform_step",
+    "transforms_of",
+    "write_outputs",
+]
+
+Step = Callable[[TensorDictBase], TensorDictBase]
+
+# The methods that each shortcut stands in for. An env that replaces one of them keeps its own.
+STEP_METHODS = ("step", "_step_proc_data", "_assert_tensordict_shape")
+MDP_METHODS = ("step_and_maybe_reset", "_step_and_maybe_reset", "maybe_reset", "any_done")
+RESET_METHODS = ("reset", "_reset_proc_data", "_reset_check_done", "_resolve_set_state")
+GYM_METHODS = ("_step", "read_action", "read_done", "read_obs", "read_reward")
+TRANSFORM_METHODS = ("_step", "_call", "inv", "_inv_call")
+
+
+def overridden(instance: object, base: type, names: Iterable[str]) -> str | None:
+    """The first of ``base``'s methods ``names`` that ``instance`` or its class has replaced."""
+    own, kind = vars(instance), type(instance)
+    for name in names:
+        if name in own or getattr(kind, name) != getattr(base, name):
+            return name
+    return None
+
+
+# Envs
+
+
+def own_step(env: EnvBase) -> Step:
+    """The method that an env's author wrote, which returns what goes under "next"."""
+    return env._step
+
+
+def own_reset(env: EnvBase, request: TensorDictBase) -> TensorDictBase:
+    """The author's reset, called as TorchRL calls it at the end of an episode."""
+    options = {"set_state": False} if env._supports_set_state else {}
+    return env._reset(request, **options)
+
+
+def own_step_mdp(env: EnvBase) -> Step:
+    return env._step_mdp
+
+
+def complete_flags(env: EnvBase, outcome: TensorDictBase) -> None:
+    """Add the done flags that the env left out, and give all of them their spec's shape."""
+    env._complete_done(env.full_done_spec, outcome)
+
+
+def complete_outcome(env: EnvBase, outcome: TensorDictBase) -> TensorDictBase:
+    """``complete_flags``, and give the rewards their spec's shape."""
+    return env._step_proc_data(outcome)
+
+
+def allows_done_after_reset(env: EnvBase) -> bool:
+    return env._allow_done_after_reset
+
+
+def has_dynamic_specs(env: EnvBase) -> bool:
+    return env._has_dynamic_specs
+
+
+def has_static_groups(env: EnvBase) -> bool:
+    """Whether a nested observation is marked to be carried over whole."""
+    return env._observation_keys_step_mdp != env.observation_keys
+
+
+def resets_itself(env: EnvBase) -> bool:
+    """Whether the env was compiled, or starts new episodes inside its step."""
+    own = vars(env)
+    return bool(own.get("_torchrl_native_autoreset") or own.get("_compiled_step_and_maybe_reset"))
+
+
+def post_step_hook(env: EnvBase) -> Callable[..., tuple[TensorDictBase, TensorDictBase]] | None:
+    """What TorchRL calls on a step and its successor, or None if that would do nothing."""
+    name = ("_post_step_mdp_hooks",)
+    if isinstance(env, TransformedEnv) and not overridden(env, TransformedEnv, name):
+        hooked = any(overridden(each, Transform, name) for each in transforms_of(env))
+        if not hooked and post_step_hook(env.base_env) is None:
+            return None
+    return env._post_step_mdp_hooks
+
+
+def flag_finished(env: EnvBase, data: TensorDictBase, key: str | None = None) -> bool:
+    """Whether an episode is over. If so, and with a ``key``, write there which ones are."""
+    return bool(_terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=key))
+
+
+def ended_members(env: EnvBase, outcome: TensorDictBase) -> torch.Tensor:
+    """A mask of the batch's shape: where any done flag, at any depth, is set."""
+    return _aggregate_end_of_traj(outcome, done_keys=env.done_keys)
+
+
+def has_worker_died(env: ParallelEnv) -> bool:
+    return not all(worker.is_alive() for worker in env._workers)
+
+
+def stop_workers(env: ParallelEnv) -> None:
+    """End the worker processes without talking to them. The env starts new ones when next used."""
+    env._terminate_and_join_workers(env._workers, timeout=2.0)
+    env._cleanup_failed_worker_startup()
+
+
+# Gymnasium
+
+
+def gym_env_of(env: GymWrapper) -> Any:
+    return env._env
+
+
+def is_plain_gym(env: GymWrapper) -> bool:
+    """Whether it holds one env, not a vector of them, and hands it NumPy actions."""
+    return env._convert_actions_to_numpy and not env._is_batched
+
+
+def encoding_is_checked() -> bool:
+    return bool(tensor_specs._CHECK_SPEC_ENCODE)
+
+
+# Transforms
+
+
+def transforms_of(env: EnvBase) -> tuple[Transform, ...]:
+    """The env's transforms, in order. A nested ``Compose`` counts as one."""
+    if not isinstance(env, TransformedEnv):
+        return ()
+    transform = env._modules["_transform"]
+    if type(transform) is Compose:
+        return tuple(transform._modules["transforms"]._modules.values())
+    return (transform,)
+
+
+def transform_step(transform: Transform) -> Callable[..., TensorDictBase]:
+    return transform._step
+
+
+def inverse_call(transform: Transform) -> Step:
+    return transform._inv_call
+
+
+# Policies
+
+
+def as_tensordict_policy(policy: Any, env: EnvBase, *, by_position: bool) -> Step:
+    """Wrap a function of tensors. ``rollout`` matches by position, a ``Collector`` by name."""
+    return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=by_position)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling ``module`` does more than run its class's ``forward``."""
+    own = module.__dict__
+    return bool(
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or own.get("_compiled_call_impl")
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def child(module: nn.Module, name: str) -> Any:
+    """``getattr(module, name)`` for a submodule or a function, without the failed look-up first."""
+    found = module._modules.get(name)
+    return getattr(module, name) if found is None else found
+
+
+def children(sequence: nn.Module) -> Iterable[nn.Module]:
+    """The members of a ``TensorDictSequential``, repeated ones included."""
+    return sequence._modules["module"]._modules.values()
+
+
+def keys_of(module: TensorDictModuleBase) -> tuple[list[Any], list[Any]]:
+    """The keys that it reads, and all that it writes."""
+    return module._in_keys, module._out_keys
+
+
+def is_positional(module: TensorDictModule) -> bool:
+    """Whether it calls its function with its inputs in order, and with nothing else."""
+    return module._kwargs is None and not (
+        module.method or module.method_kwargs or module._get_kwargs
+    )
+
+
+def write_outputs(module: TensorDictModule, data: TensorDictBase, outputs: tuple[Any, ...]) -> None:
+    module._write_to_tensordict(data, outputs)
+
+
+def selects_outputs(sequence: TensorDictModuleBase) -> bool:
+    return sequence._select_before_return
+
+
+def deterministic_part(actor: TensorDictModuleBase) -> TensorDictModuleBase | None:
+    """All but the last member of a probabilistic sequence, if that member alone draws."""
+    return actor._det_part if actor._requires_sample and not actor.return_composite else None
+
+
+def draws_plainly(module: ProbabilisticTensorDictModule) -> bool:
+    """Whether it draws one sample from the global generator, with no check or warning."""
+    return (
+        module._generator is None
+        and module._generator_key is None
+        and module.num_samples is None
+        and module._out_keys != ["_"]
+        and not torch.distributions.Distribution._validate_args
+    )

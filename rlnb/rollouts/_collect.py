@@ -1,0 +1,172 @@
+"""``collect``: the batches of a single-process ``Collector``, on the lean engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.modules import RandomPolicy
+from torchrl.modules.tensordict_module.exploration import set_exploration_modules_spec_from_env
+
+from rlnb._internals import rollouts as private
+from rlnb._internals.containers import copy_containers
+from rlnb.rollouts import _checks
+from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts._layout import conform, layout_of_step
+from rlnb.rollouts._record import Recorder
+
+
+def collect(
+    env: EnvBase,
+    policy: Callable[..., Any] | None = None,
+    *,
+    frames_per_batch: int,
+    total_frames: int | None = -1,
+    init_random_frames: int | None = 0,
+    exploration_type: ExplorationType = ExplorationType.RANDOM,
+    auto_cast_to_device: bool = False,
+    storing_device: torch.device | str | int | None = None,
+) -> "Collection":
+    """Reset ``env`` and return an iterator over the batches that a ``Collector`` would yield.
+
+    Episodes go on from one batch to the next. The policy is used as it is, not copied, so each
+    step sees its current weights. It runs without gradients. The env is never closed.
+
+    Args:
+        env: any TorchRL env. ``rollout_path`` says how it will be stepped.
+        policy: a function or module on a TensorDict. Without one, actions are random.
+        frames_per_batch: steps times envs in each batch, rounded up to whole steps.
+        total_frames: stop after this many frames, rounded up to whole batches; -1 for never.
+        init_random_frames: act at random for this many frames, rounded up to whole batches.
+        exploration_type: the exploration mode in which the policy runs.
+        auto_cast_to_device: move the data to the policy's device and back at each step.
+        storing_device: the device of the batches.
+    """
+    _checks.check_env(env)
+    _checks.check_policy(policy)
+    frames_per_batch = _checks.as_count("frames_per_batch", frames_per_batch, least=1)
+    total = -1 if total_frames is None else _checks.as_count("total_frames", total_frames, -1)
+    random_frames = _checks.as_count("init_random_frames", init_random_frames or 0, least=-1)
+    exploration_type = ExplorationType(exploration_type)
+    device = None if storing_device is None else torch.device(storing_device)
+    if policy is None:
+        policy = RandomPolicy()
+    if isinstance(policy, RandomPolicy):
+        policy.set_action_spec_from_env(env)
+    policy = private.as_tensordict_policy(policy, env, by_position=False)
+    if isinstance(policy, nn.Module):
+        set_exploration_modules_spec_from_env(policy, env)
+    steps = -(-frames_per_batch // env.batch_size.numel())
+    return Collection(
+        env, policy, steps, total, random_frames, exploration_type, auto_cast_to_device, device
+    )
+
+
+class Collection:
+    """The iterator that ``collect`` returns.
+
+    It can be pickled or deep-copied, with its env and policy, and the copy goes on from the same
+    step. After an error or an interrupt it can be iterated again: the unfinished batch is dropped
+    and new episodes begin.
+
+    Attributes:
+        frames: how many frames it has yielded.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Callable[..., Any],
+        steps_per_batch: int,
+        total_frames: int,
+        init_random_frames: int,
+        exploration_type: ExplorationType,
+        casts: bool,
+        storing_device: torch.device | None,
+    ) -> None:
+        self.env, self.policy = env, policy
+        self.total_frames, self.init_random_frames = total_frames, init_random_frames
+        self.exploration_type = exploration_type
+        self.frames = 0
+        self._steps, self._casts, self._device = steps_per_batch, casts, storing_device
+        self._frames_per_batch = steps_per_batch * env.batch_size.numel()
+        self._trajectories = 0
+        self._engine: Engine | None = Engine(env, policy, casts=casts)
+        with torch.no_grad():
+            self._data: TensorDictBase | None = self._start()
+            _checks.warn_of_lost_memory(policy, self._data)
+            self._layout = layout_of_step(self._engine, self._data)
+
+    def __iter__(self) -> "Collection":
+        return self
+
+    @torch.compiler.disable
+    def __next__(self) -> TensorDictBase:
+        if 0 <= self.total_frames <= self.frames:
+            raise StopIteration
+        try:
+            with torch.no_grad(), set_exploration_type(self.exploration_type):
+                batch = self._gather()
+        except BaseException as error:
+            _checks.recover(self.env, error)
+            raise
+        self.frames += self._frames_per_batch
+        return batch if self._device is None else move(batch, self._device)
+
+    def _gather(self) -> TensorDictBase:
+        engine = self._current_engine()
+        # Unset while the env runs ahead of it, so that an interrupt leads to a reset.
+        data, self._data = self._data, None
+        if data is None:
+            data = self._start()
+        act = engine.act_at_random if self.frames < self.init_random_frames else engine.act
+        recorder = Recorder(data.ndim)
+        for _ in range(self._steps):
+            row, data, ended = engine.step(act(data), resets=True)
+            recorder.append(row)
+            if ended or engine.delegates:
+                self._renumber(data, row)
+        batch = conform(recorder.result(), self._layout)
+        self._data = data
+        return batch
+
+    def _current_engine(self) -> Engine:
+        if self._engine is None:
+            self._engine = Engine(self.env, self.policy, casts=self._casts)
+        elif self._engine.transforms != private.transforms_of(self.env):
+            raise RuntimeError("The env's transforms have changed. Call collect again.")
+        return self._engine
+
+    def _start(self) -> TensorDictBase:
+        data = copy_containers(self.env.reset())
+        ids = self._new_ids(self.env.batch_size.numel(), data.device)
+        return data.set(("collector", "traj_ids"), ids.view(self.env.batch_size))
+
+    def _new_ids(self, count: int, device: torch.device | None) -> torch.Tensor:
+        self._trajectories += count
+        return torch.arange(self._trajectories - count, self._trajectories, device=device)
+
+    def _renumber(self, data: TensorDictBase, row: TensorDictBase) -> None:
+        """Give each member whose episode ended in ``row`` a new trajectory id in ``data``."""
+        ids = row.get(("collector", "traj_ids"))
+        ended = private.ended_members(self.env, row.get("next")).to(ids.device)
+        fresh = self._new_ids(int(ended.sum()), ids.device)
+        ids = ids.masked_scatter(ended, fresh).view(ids.shape)
+        data.set("collector", TensorDict(traj_ids=ids, batch_size=data.batch_size))
+
+    def state_dict(self) -> dict[str, int]:
+        """The counters. For the episodes under way too, pickle the whole object."""
+        return {"frames": self.frames, "trajectories": self._trajectories}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go on counting from ``state``. The next batch begins new episodes, with unused ids."""
+        self.frames, self._trajectories = state["frames"], state["trajectories"]
+        self._data = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The engine holds closures over this env, so a copy plans its own. The pending step is
+        # cloned because its flags may be one shared tensor, and its arrays views of the env's.
+        data = None if self._data is None else self._data.clone()
+        return {**vars(self), "_engine": None, "_data": data}

@@ -1,0 +1,147 @@
+"""``env.step`` with its decisions made once.
+
+``EnvBase.step`` wraps the ``_step`` that an env's author wrote. It reads the reward and done
+specs, reshapes and completes what came back, and, with transforms, copies its input and walks
+them twice. Here the expected shapes are known in advance, so a well-formed outcome passes after a
+few comparisons. Any other outcome goes to TorchRL's own code to be completed.
+"""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase
+
+from rlnb._internals import rollouts as private
+from rlnb._internals.containers import (
+    batch_size_of,
+    copy_containers,
+    device_of,
+    entries_of,
+    names_of,
+    new_like,
+)
+from rlnb.rollouts._checks import check_rewards
+from rlnb.rollouts._gym import GymStep
+from rlnb.rollouts._paths import Plan
+
+
+class ShapeCheck:
+    """Tells whether data holds every leaf of a spec, in its shape."""
+
+    def __init__(self, spec: Composite) -> None:
+        self.spec = spec
+        self.expected: dict[torch.Size, list[tuple[Any, torch.Size]]] = {}
+
+    def __call__(self, data: TensorDictBase) -> bool:
+        if type(data) is not TensorDict:
+            return False
+        batch_size, entries = batch_size_of(data), entries_of(data)
+        if batch_size not in self.expected:
+            # An env that is not batch-locked takes batch dimensions that its specs lack.
+            leading = batch_size[: len(batch_size) - self.spec.ndim]
+            leaves = self.spec.items(True, True)
+            self.expected[batch_size] = [(key, leading + leaf.shape) for key, leaf in leaves]
+        for key, shape in self.expected[batch_size]:
+            if type(key) is not str and -1 in shape:
+                return False
+            value = entries.get(key) if type(key) is str else data.get(key, None)
+            if value is None or value.shape != shape:
+                return False
+        return True
+
+
+def _add_presets(outcome: TensorDictBase, presets: TensorDictBase | None) -> None:
+    """Add what a policy wrote under "next", such as a recurrent state. The env's entries win."""
+    if presets is None:
+        return
+    if type(outcome) is TensorDict and type(presets) is TensorDict:
+        missing = entries_of(presets).keys() - entries_of(outcome).keys()
+        if all(type(value) is torch.Tensor for value in entries_of(presets).values()):
+            for key, value in entries_of(presets).items():
+                if key in missing:
+                    outcome.set(key, value)
+            return
+    outcome.update(presets.exclude(*outcome.keys(True, True)))
+
+
+class DirectStep:
+    """Stands in for ``env.step``: writes the outcome of an action under "next"."""
+
+    def __init__(self, env: EnvBase, plan: Plan, share_flags: bool) -> None:
+        self.env, self.inner = env, plan.inner
+        self.batch_size = env.batch_size if env.batch_locked or env.batch_size else None
+        self.gym = GymStep(plan.inner, share_flags and plan.is_lean) if plan.uses_gym else None
+        self.constant = self.gym.constant if self.gym else None
+        self.inner_step = private.own_step(plan.inner)
+        self.inverses = [private.inverse_call(each) for each in plan.inverses]
+        self.own_steps = [private.transform_step(each) for each in plan.transforms]
+        self.steps = [lean or own for lean, own in zip(plan.lean, self.own_steps, strict=True)]
+        # Gymnasium steps and lean transforms leave their input alone and return the right shapes.
+        self.is_well_formed = plan.uses_gym and plan.is_lean
+        self.has_rewards = ShapeCheck(env.full_reward_spec)
+        self.has_flags = ShapeCheck(env.full_done_spec)
+        self.has_inner_flags = ShapeCheck(plan.inner.full_done_spec)
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        if type(data) is not TensorDict:
+            return self.env.step(data)
+        entries = entries_of(data)
+        if "_step" in entries or self.batch_size not in (None, batch_size_of(data)):
+            return self.env.step(data)  # a step of some members only, or TorchRL's error
+        presets = entries.get("next")
+        if self.inner is self.env:
+            outcome = self._step_inner(data)
+        else:
+            outcome = self._step_transformed(data, presets)
+        if not self.is_well_formed:
+            outcome = self._complete(outcome)
+        _add_presets(outcome, presets)
+        if (
+            type(outcome) is TensorDict
+            and batch_size_of(outcome) == batch_size_of(data)
+            and device_of(data) in (None, device_of(outcome))
+            and names_of(data) is None
+        ):
+            entries["next"] = outcome
+        else:
+            data.set("next", outcome)
+        return data
+
+    def _step_inner(self, data: TensorDict) -> TensorDictBase:
+        if self.gym:
+            return self.gym(data)
+        outcome = self.inner_step(data)
+        if type(outcome) is TensorDict:
+            # The env may return one container at every step, and entries are about to be added.
+            return new_like(outcome, entries_of(outcome).copy())
+        if not isinstance(outcome, TensorDictBase) and not hasattr(outcome, "batch_size"):
+            raise TypeError(
+                f"{type(self.inner).__name__}._step returned {type(outcome).__name__}. Return a "
+                "TensorDict of the next observation, the reward and the done flags."
+            )
+        return outcome
+
+    def _step_transformed(self, data: TensorDict, presets: TensorDictBase | None) -> TensorDictBase:
+        if not self.is_well_formed:
+            data = copy_containers(data)
+            for invert in self.inverses:
+                data = invert(data)
+        outcome = self._step_inner(data)
+        if self.inverses:
+            _add_presets(outcome, data.get("next", None))
+        _add_presets(outcome, presets)
+        if not self.gym and not self.has_inner_flags(outcome):
+            private.complete_flags(self.inner, outcome)
+        for step, own_step in zip(self.steps, self.own_steps, strict=True):
+            outcome = (step if type(outcome) is TensorDict else own_step)(data, outcome)
+        return outcome
+
+    def _complete(self, outcome: TensorDictBase) -> TensorDictBase:
+        if not self.has_rewards(outcome):
+            check_rewards(self.env, outcome)
+            return private.complete_outcome(self.env, outcome)
+        if not self.has_flags(outcome):
+            private.complete_flags(self.env, outcome)
+        return outcome

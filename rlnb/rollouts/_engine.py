@@ -1,0 +1,173 @@
+"""The stepping engine that ``rollout`` and ``collect`` share.
+
+Two streams of data pass through it. The *live* TensorDict goes from the policy to the env and on
+to the next step, and holds the very tensors that they made. Each step also leaves a *row*, a copy
+that only the record sees.
+"""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from rlnb._internals import rollouts as private
+from rlnb._internals.containers import entries_of, is_plain_stack
+from rlnb.mdp import step_mdp
+from rlnb.rollouts import _checks
+from rlnb.rollouts._direct import DirectStep
+from rlnb.rollouts._paths import plan_for
+from rlnb.rollouts._policy import Policy, random_policy, run_policy
+from rlnb.rollouts._record import Copies, save_inputs, snapshot
+from rlnb.rollouts._resets import Reset
+
+
+def move(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:
+    """``data`` on ``device``; with None, its tensors stay where they are."""
+    if device is None:
+        return data.clear_device_()
+    # A copy to a GPU is queued ahead of whatever reads it there, so nobody need wait for it.
+    # The CPU would read a copy from a GPU before it has arrived.
+    return data.to(device, non_blocking=device.type == "cuda")
+
+
+def _device_of_policy(policy: Any) -> torch.device | None:
+    parameters = policy.parameters() if hasattr(policy, "parameters") else ()
+    return next((parameter.device for parameter in parameters), None)
+
+
+def _paths_and_prefixes(keys: list[Any]) -> set[tuple[str, ...]]:
+    paths = [(key,) if isinstance(key, str) else key for key in keys]
+    return {path[:end] for path in paths for end in range(1, len(path) + 1)}
+
+
+def _spent(keys: list[Any], kept: list[Any]) -> Any:
+    """The keys that the next step does not need. A lone key is quicker to parse than a list."""
+    spent = [key for key in keys if key not in kept]
+    return spent[0] if len(spent) == 1 else spent
+
+
+class Engine:
+    """Steps one env with one policy. Without a policy, actions are random.
+
+    Args:
+        casts: move the data to the policy's device for the policy, and back for the env.
+        is_watched: whether other code, such as a callback, is handed the data.
+    """
+
+    def __init__(
+        self, env: EnvBase, policy: Policy | None, *, casts: bool = False, is_watched: bool = False
+    ) -> None:
+        plan = plan_for(env)
+        self.env, self.policy, self.casts = env, policy, casts
+        self.transforms = private.transforms_of(env)
+        self.act_at_random = random_policy(env)
+        self.policy_device = _device_of_policy(policy) if casts else None
+        self.delegates = plan.delegates
+        self.transition, self.constant = env.step, None
+        if plan.is_direct:
+            # A flag can be shared only if nobody who might write to it is handed the data.
+            declares_keys = policy is None or isinstance(policy, TensorDictModuleBase)
+            self.transition = DirectStep(env, plan, declares_keys and not is_watched)
+            self.constant = self.transition.constant
+        self.hook = private.post_step_hook(env)
+        self.reset_finished = Reset(env)
+        self.steps = 0
+
+        self.done_keys = env.done_keys
+        self.has_flat_flags = all(type(key) is str for key in self.done_keys)
+        self.listed = _paths_and_prefixes(env.observation_keys + env.state_keys + env.done_keys)
+        self.reward_keys = _spent(env.reward_keys, kept=env.state_keys)
+        self.action_keys = _spent(env.action_keys, kept=env.observation_keys)
+        if private.overridden(env, EnvBase, ["_step_mdp"]) or private.has_static_groups(env):
+            self.advance = private.own_step_mdp(env)  # type: ignore[method-assign]
+
+    def act(self, data: TensorDictBase) -> TensorDictBase:
+        """Add the policy's action to ``data``."""
+        if self.casts:
+            data = move(data, self.policy_device)
+        if self.policy is None:
+            result = self.act_at_random(data)
+        else:
+            try:
+                result = run_policy(self.policy, data)
+            except Exception as error:
+                _checks.explain_policy_failure(error, self.policy, data)
+                _checks.add_note(error, f"The policy raised this at step {self.steps}.")
+                raise
+        if result is not data:
+            if not isinstance(result, (TensorDictBase, dict)):
+                raise TypeError(
+                    f"The policy returned {type(result).__name__}. Return the TensorDict with the "
+                    "action in it, or wrap a function of tensors in a TensorDictModule."
+                )
+            data.update(result)
+        return move(data, self.env.device) if self.casts else data
+
+    def step(
+        self, data: TensorDictBase, resets: bool = False
+    ) -> tuple[TensorDictBase, TensorDictBase, bool]:
+        """Take the action in ``data``.
+
+        Returns the row to record, the input of the next step, and whether any done flag is set.
+        With ``resets``, finished episodes are replaced by new ones in that input.
+        """
+        is_first, copies = self.steps == 0, Copies()
+        if is_first:
+            _checks.check_inputs(self.env, data)
+        save_inputs(data, copies, self.constant)
+        delegates = resets and self.delegates
+        try:
+            if delegates:
+                stepped, following = self.env.step_and_maybe_reset(data)
+            else:
+                stepped = self.transition(data)
+        except Exception as error:
+            _checks.explain_env_failure(error, self.env, data)
+            _checks.add_note(error, f"The env raised this at step {self.steps}.")
+            raise
+        if is_first and self.hook is None:
+            _checks.check_outcome(self.env, stepped.get("next"))
+        self.steps += 1
+        if not delegates:
+            following = self.advance(stepped)
+            if self.hook is not None:
+                stepped, following = self.hook(stepped, following)
+        # Recorded before any reset, so that an episode's last observation is the true one.
+        row = snapshot(stepped, copies, self.constant)
+        ended = self._any_flag(stepped.get("next") if delegates else following)
+        if ended and resets and not delegates:
+            following = self.reset_finished(following)
+        return row, following, ended
+
+    def advance(self, stepped: TensorDictBase) -> TensorDictBase:
+        """The input of the next step: what is under "next" moves to the root."""
+        following = step_mdp(stepped, reward_keys=self.reward_keys, action_keys=self.action_keys)
+        self._drop_newcomers(following, stepped, ())
+        return following
+
+    def _drop_newcomers(self, following: Any, previous: Any, path: tuple[str, ...]) -> None:
+        """Remove entries that no spec lists and no reset gives, so that all rows have one layout.
+
+        They are still recorded under "next".
+        """
+        if type(following) is TensorDict and (previous is None or type(previous) is TensorDict):
+            entries, old = entries_of(following), {} if previous is None else entries_of(previous)
+            for key, value in list(entries.items()):
+                if key not in old and (*path, key) not in self.listed:
+                    del entries[key]
+                elif type(value) is not Tensor:
+                    self._drop_newcomers(value, old.get(key), (*path, key))
+        elif is_plain_stack(following) and is_plain_stack(previous):
+            for pair in zip(following.tensordicts, previous.tensordicts, strict=False):
+                self._drop_newcomers(*pair, path)
+
+    def _any_flag(self, data: TensorDictBase) -> bool:
+        is_flat = self.has_flat_flags and type(data) is TensorDict
+        for key in self.done_keys:
+            flag = entries_of(data).get(key) if is_flat else data.get(key, None)
+            if flag is not None and flag is not self.constant and flag.any():
+                return True
+        return False

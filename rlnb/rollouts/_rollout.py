@@ -1,0 +1,197 @@
+"""``rollout``: the arguments and the result of ``EnvBase.rollout``, on the lean engine."""
+
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from torchrl.envs import EnvBase
+
+from rlnb._internals import rollouts as private
+from rlnb._internals.containers import copy_containers
+from rlnb.rollouts import _checks
+from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts._policy import Policy
+from rlnb.rollouts._record import Recorder
+
+Callback = Callable[[EnvBase, TensorDictBase], Any]
+
+
+@torch.compiler.disable
+def rollout(
+    env: EnvBase,
+    max_steps: int,
+    policy: Callable[..., Any] | None = None,
+    callback: Callback | None = None,
+    *,
+    actions: Iterable[Any] | None = None,
+    auto_reset: bool = True,
+    auto_cast_to_device: bool = False,
+    break_when_any_done: bool | None = None,
+    break_when_all_done: bool | None = None,
+    return_contiguous: bool | None = False,
+    tensordict: TensorDictBase | None = None,
+    set_truncated: bool = False,
+    out: TensorDictBase | None = None,
+    trust_policy: bool = False,
+    storing_device: torch.device | str | int | None = None,
+    set_state: bool | None = False,
+) -> TensorDictBase:
+    """Run ``policy`` in ``env`` and return what ``env.rollout`` returns for the same seed.
+
+    Args:
+        env: any TorchRL env. ``rollout_path`` says how it will be stepped.
+        max_steps: the most steps to take.
+        policy: a function or module on a TensorDict, or one from observations to actions.
+            Without one, actions are random.
+        callback: called with the env and the data between steps.
+        actions: actions to play in order, in place of a policy.
+        auto_reset: whether to reset first. If not, ``tensordict`` is the first step's input.
+        auto_cast_to_device: move the data to the policy's device and back at each step.
+        break_when_any_done: stop when any episode ends; the default. If this and the next are
+            both false, finished episodes are reset and all ``max_steps`` are taken.
+        break_when_all_done: stop when all have ended. Finished members repeat their last step.
+        return_contiguous: raise if the steps differ in keys or shapes, and do not stack lazily.
+        tensordict: the input of the reset, or of the first step. It gains no entries.
+        set_truncated: mark the last step as truncated and done.
+        out: a TensorDict to write the result into.
+        trust_policy: call the policy on the TensorDict, whatever its signature.
+        storing_device: the device of the result.
+        set_state: passed to ``env.reset``.
+
+    Returns:
+        The steps, with batch size ``[*env.batch_size, steps]``; the last dimension is "time".
+    """
+    _checks.check_env(env)
+    _checks.check_policy(policy)
+    max_steps = _checks.as_count("max_steps", max_steps, least=1)
+    if break_when_any_done and break_when_all_done:
+        raise TypeError("Set at most one of break_when_any_done and break_when_all_done.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function or None, not {type(callback).__name__}.")
+    if tensordict is not None and not is_tensor_collection(tensordict):
+        raise TypeError(f"tensordict must be a TensorDict, not {type(tensordict).__name__}.")
+    if tensordict is None and not auto_reset:
+        raise RuntimeError("With auto_reset=False, pass the first step's input as tensordict.")
+    truncation_keys = _truncation_keys(env) if set_truncated else []
+    device = None if storing_device is None else torch.device(storing_device)
+    if actions is not None:
+        if policy is not None:
+            raise ValueError("Pass a policy or actions, not both.")
+        if isinstance(actions, Sized):
+            max_steps = min(max_steps, _checks.as_count("len(actions)", len(actions), least=1))
+        policy = _replay(env, actions)
+    elif policy is not None and not trust_policy:
+        policy = private.as_tensordict_policy(policy, env, by_position=True)
+    if return_contiguous is None:
+        return_contiguous = not private.has_dynamic_specs(env)
+
+    if break_when_all_done:
+        loop = _until_all_done
+    elif break_when_any_done or break_when_any_done is None:
+        loop = _until_any_done
+    else:
+        loop = _through_resets
+    try:
+        data = None if tensordict is None else copy_containers(tensordict)
+        data = env.reset(data, set_state=set_state) if auto_reset else env.maybe_reset(data)
+        _checks.warn_of_lost_memory(policy, data)
+        engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=callback is not None)
+        recorder = Recorder(data.ndim, dense=return_contiguous)
+        for row in loop(engine, copy_containers(data), max_steps, callback):
+            recorder.append(row if device is None else move(row, device))
+    except BaseException as error:
+        _checks.recover(env, error)
+        raise
+
+    result = recorder.result()
+    for key in truncation_keys:
+        _truncate_last_step(result, key)
+    return result if out is None else _write_into(out, result)
+
+
+def _until_any_done(
+    engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
+) -> Iterable[TensorDictBase]:
+    for remaining in reversed(range(max_steps)):
+        row, data, ended = engine.step(engine.act(data))
+        yield row
+        # One agent's flag does not end an episode that has a flag of its own at a higher level.
+        if not remaining or (ended and private.flag_finished(engine.env, data)):
+            return
+        if callback is not None:
+            callback(engine.env, data)
+
+
+def _through_resets(
+    engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
+) -> Iterable[TensorDictBase]:
+    for remaining in reversed(range(max_steps)):
+        row, data, _ = engine.step(engine.act(data), resets=remaining > 0)
+        yield row
+        if remaining and callback is not None:
+            callback(engine.env, row)
+
+
+def _until_all_done(
+    engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
+) -> Iterable[TensorDictBase]:
+    running = previous = None  # `running` is None until some member has finished
+    for remaining in reversed(range(max_steps)):
+        row, data, ended = engine.step(engine.act(data))
+        if running is not None:
+            row.pop("_step", None)
+            row = torch.where(running.view(row.shape), row, previous)
+        yield (previous := row)
+        if not remaining:
+            return
+        if ended and private.flag_finished(engine.env, data, "_finished"):
+            finished = data.pop("_finished", None)
+            if finished is not None:
+                running = ~finished if running is None else running & ~finished
+        if running is not None:
+            if not running.any():
+                return
+            data.set("_step", running)  # the env steps these members only
+        if callback is not None:
+            callback(engine.env, data)
+
+
+def _replay(env: EnvBase, actions: Iterable[Any]) -> Policy:
+    key, remaining = next(iter(env.full_action_spec.keys())), iter(actions)
+
+    def play(data: TensorDictBase) -> TensorDictBase:
+        try:
+            return data.set(key, next(remaining))
+        except StopIteration:
+            raise ValueError("actions ran out. Give more, or lower max_steps.") from None
+
+    return play
+
+
+def _truncation_keys(env: EnvBase) -> list[tuple[str, ...]]:
+    paths = [(key,) if isinstance(key, str) else key for key in env.done_keys]
+    keys = [path for path in paths if path[-1] == "truncated"]
+    if not keys:
+        raise RuntimeError(
+            "set_truncated=True needs a 'truncated' flag. Call env.add_truncated_keys() first."
+        )
+    return keys
+
+
+def _truncate_last_step(result: TensorDictBase, key: tuple[str, ...]) -> None:
+    truncated_key, done_key = ("next", *key), ("next", *key[:-1], "done")
+    truncated = result.get(truncated_key)
+    truncated.select(result.ndim - 1, -1).fill_(True)
+    result.set(truncated_key, truncated)  # a lazy stack gave a copy
+    result.set(done_key, result.get(done_key) | truncated)
+
+
+def _write_into(out: TensorDictBase, result: TensorDictBase) -> TensorDictBase:
+    if out.batch_size != result.batch_size:
+        raise RuntimeError(
+            f"out has batch size {tuple(out.batch_size)}, but the rollout has "
+            f"{tuple(result.batch_size)}. For a fixed length, pass break_when_any_done=False."
+        )
+    out.update_(result.select(*out.keys(True, True), strict=False))
+    return out.refine_names(..., "time")
