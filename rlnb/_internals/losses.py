@@ -1,0 +1,187 @@
+"""The private names of torch, tensordict and TorchRL that the losses rely on."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictParams
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torchrl.objectives.utils import _select_action_value, _vmap_func
+
+__all__ = [
+    "VMAP_ATTRIBUTES",
+    "ValuePair",
+    "buffers_of",
+    "children_of",
+    "copy_params",
+    "current_alpha",
+    "distribution_body",
+    "drop_caches",
+    "has_hooks",
+    "passes_tensors_plainly",
+    "reduce_loss",
+    "runs_every_step",
+    "select_action_value",
+    "slots_of",
+    "split_into_chunks",
+    "stored_estimator",
+    "torchrl_vmap",
+    "tree_entries",
+    "without_nan_observations",
+]
+
+# TorchRL's losses keep their vmapped networks under these names. For each: the network, the
+# mapped dimension of the data (the parameters are always mapped on 0), and the method called.
+VMAP_ATTRIBUTES: dict[str, tuple[str, int | None, str | None]] = {
+    "_vmap_qnetworkN0": ("qvalue_network", None, None),
+    "_vmap_qnetwork00": ("qvalue_network", 0, None),
+    "_vmap_qvalue_networkN0": ("qvalue_network", None, None),
+    "_vmap_qvalue_network00": ("qvalue_network", 0, None),
+    "_vmap_actor_network00": ("actor_network", 0, None),
+    "_vmap_getdist": ("actor_network", 0, "get_dist_params"),
+    "qvalue_vmap": ("qvalue_network", None, None),
+    "oracle_qvalue_vmap": ("oracle_qvalue_network", None, None),
+}
+
+select_action_value = _select_action_value
+torchrl_vmap = _vmap_func
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The live dict of children. Unlike ``children()``, it lists a repeated child every time."""
+    return module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def slots_of(module: nn.Module, name: str) -> dict[str, Any]:
+    """The live dict in which ``module`` looks ``name`` up."""
+    if name in module._parameters:
+        return module._parameters
+    # While tensordict has swapped a plain tensor in, it is an ordinary attribute.
+    return module._buffers if name in module._buffers else module.__dict__
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling ``module`` does anything but run its class's ``forward``."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or "forward" in module.__dict__
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def passes_tensors_plainly(wrapper: Any) -> bool:
+    """Whether a ``TensorDictModule`` calls its module with one positional tensor per key."""
+    return (
+        wrapper._kwargs is None
+        and wrapper.method is None
+        and wrapper.inplace is True
+        and not wrapper.method_kwargs
+        and not wrapper._get_kwargs
+    )
+
+
+def runs_every_step(chain: Any) -> bool:
+    """Whether a ``TensorDictSequential`` runs all of its modules and keeps all they write."""
+    return (
+        not chain.partial_tolerant
+        and not chain._select_before_return
+        and chain.inplace in (None, True)
+    )
+
+
+def distribution_body(actor: Any) -> nn.Module:
+    """The modules of a probabilistic sequence that come before its distribution."""
+    return actor._det_part
+
+
+def tree_entries(params: TensorDictBase) -> Any:
+    """The name and value of each direct entry of a parameter TensorDict."""
+    if type(params) is TensorDictParams:
+        params = params._param_td
+    return params._tensordict.items() if type(params) is TensorDict else params.items()
+
+
+def copy_params(params: TensorDictParams, copy: Callable[[Tensor], Tensor]) -> TensorDictParams:
+    """A ``TensorDictParams`` like ``params`` whose leaves are exactly what ``copy`` returns."""
+    result = TensorDictParams(params._param_td.apply(copy, filter_empty=False), no_convert="skip")
+    result.no_convert = params.no_convert
+    result.training = params.training
+    if "uninitialized_keys" in params.__dict__:
+        result.uninitialized_keys = set(params.uninitialized_keys)
+    return result
+
+
+def drop_caches(state: dict[str, Any]) -> dict[str, Any]:
+    """A loss's attributes, less the detached views of its parameters that it rebuilds at need."""
+    return {name: value for name, value in state.items() if not name.startswith("_cache")}
+
+
+def stored_estimator(loss: Any) -> Any:
+    """The loss's value estimator, or None if none has been built yet."""
+    return loss._modules.get("_value_estimator")
+
+
+def reduce_loss(loss: Any, values: Tensor, batch: TensorDictBase) -> Tensor:
+    """Applies the loss's reduction, with the masks and priority weights found in ``batch``."""
+    return loss._reduce_loss(values, batch, weights=loss._maybe_get_priority_weight(batch))
+
+
+def current_alpha(loss: Any) -> Tensor:
+    """The entropy coefficient of a SAC loss, clamped to its bounds and detached."""
+    return loss._alpha
+
+
+def without_nan_observations(estimator: Any, batch: TensorDictBase, keys: list[Any]) -> Any:
+    """``batch``, or a copy in which each NaN under "next" is replaced from the root."""
+    return estimator._sanitize_next_obs_nan(batch, keys)
+
+
+def split_into_chunks(estimator: Any, data: TensorDictBase) -> Iterator[TensorDictBase]:
+    return iter(estimator._split_value_net_input(data))
+
+
+class ValuePair:
+    """Mixed into a value estimator, sends the call that TorchRL vmaps to ``value_pair``."""
+
+    value_network: Any
+    value_pair: Callable[..., tuple[Tensor, Tensor]]
+
+    def _call_value_nets(
+        self,
+        data: TensorDictBase,
+        params: TensorDictBase | None,
+        next_params: TensorDictBase | None,
+        single_call: bool,
+        value_key: Any,
+        detach_next: bool,
+        vmap_randomness: str = "error",
+        *,
+        value_net: nn.Module | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        if single_call or vmap_randomness == "same":
+            return super()._call_value_nets(  # type: ignore[misc]
+                data,
+                params,
+                next_params,
+                single_call,
+                value_key,
+                detach_next,
+                vmap_randomness,
+                value_net=value_net,
+            )
+        module = self.value_network if value_net is None else value_net
+        value, next_value = self.value_pair(module, data, params, next_params, value_key)
+        return value, next_value.detach() if detach_next else next_value, None

@@ -1,0 +1,121 @@
+"""What a TorchRL loss or value estimator gains when it becomes non-functional."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictParams, dispatch
+from torch import Tensor, nn
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
+
+from rlnb._internals.losses import children_of, copy_params, drop_caches
+from rlnb.losses._switch import general_path
+from rlnb.losses.recurrent import Recurrence
+
+
+class NonFunctional:
+    """Mixed in ahead of a loss or estimator class. It adds no parameter and no buffer."""
+
+    recurrence: Recurrence
+    tensor_keys: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Puts on the general path each method that calls networks and is not rlnb's own."""
+        super().__init_subclass__(**kwargs)
+        for name in filter(_calls_networks, dir(cls)):
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            method = vars(owner)[name]
+            if inspect.isfunction(method) and not owner.__module__.startswith("rlnb.losses."):
+                # tensordict's `dispatch` leaves this mark on a method that also takes keywords.
+                by_keywords = hasattr(method, "__signature__")
+                wrapped = general_path(method)
+                setattr(cls, name, dispatch(wrapped) if by_keywords else wrapped)
+
+    def finish_conversion(self) -> None:
+        """Runs once, after the constructor or in ``non_functional``."""
+        self.recurrence = Recurrence(self.networks().values())
+
+    def networks(self: Any) -> dict[str, nn.Module]:
+        """By name, the networks that this object calls. Most are hidden from ``children()``."""
+        return {
+            name: module
+            for name, module in {**vars(self), **children_of(self)}.items()
+            if isinstance(module, TensorDictModuleBase)
+            and not isinstance(module, LossModule | ValueEstimatorBase)
+        }
+
+    def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
+        """A context in which TorchRL's own code gets ``batch`` right."""
+        if not self.recurrence:
+            return nullcontext(batch)
+        self.recurrence.action_key = getattr(self.tensor_keys, "action", "action")
+        return self.recurrence.running(batch)
+
+    def train(self, mode: bool = True) -> Any:
+        result = super().train(mode)  # type: ignore[misc]
+        for network in self.networks().values():
+            network.train(mode)
+        return result
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        return {**drop_caches(vars(self)), "aliases": _aliases(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        for alias, parameter in state.pop("aliases"):
+            alias.data = parameter.data.expand_as(alias)
+        super().__setstate__(state)  # type: ignore[misc]
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        # A TensorDict ignores the memo. Left to itself, it would give the copy's actor and the
+        # copy's `actor_network_params` two different sets of weights.
+        for child in children_of(self).values():
+            if isinstance(child, TensorDictParams) and id(child) not in memo:
+                memo[id(child)] = copy_params(child, lambda tensor: deepcopy(tensor, memo))
+        result = memo[id(self)] = object.__new__(type(self))
+        result.__setstate__(deepcopy(self.__getstate__(), memo))
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A class made by `derived_class` has no name that pickle could import.
+        bases = vars(type(self)).get("derived_from")
+        maker: Callable[..., Any] = _blank_derived if bases else object.__new__
+        return maker, bases or (type(self),), self.__getstate__()
+
+
+@cache
+def derived_class(*bases: type) -> type:
+    """The class that ``non_functional`` gives to an object that rlnb has no class for."""
+    original = next(base for base in bases if not issubclass(base, NonFunctional))
+    mixin = next(base for base in bases if issubclass(base, NonFunctional))
+    namespace: dict[str, Any] = {"derived_from": bases, "__module__": __name__}
+    if hasattr(mixin, "functional"):
+        # To PPO, A2C and REINFORCE `functional` says where the weights are, which does not change.
+        owner = next(base for base in original.__mro__ if "functional" in vars(base))
+        theirs = owner is not LossModule and owner.__module__.startswith("torchrl.")
+        namespace["functional"] = vars(owner)["functional"] if theirs else mixin.functional
+    return type(original)(original.__name__, bases, namespace)  # type: ignore[misc]
+
+
+def _blank_derived(*bases: type) -> Any:
+    return object.__new__(derived_class(*bases))
+
+
+def _calls_networks(name: str) -> bool:
+    public_loss = name.endswith("loss") and not name.startswith(("_", "alpha", "reduce"))
+    return public_loss or name in ("forward", "value_estimate", "compute_target")
+
+
+def _aliases(loss: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Each detached view of a parameter, with that parameter: a critic's share of a trunk."""
+    owners = {p.data_ptr(): p for p in loss.parameters() if not nn.parameter.is_lazy(p)}
+    owners.pop(0, None)  # empty and meta tensors all have this address
+    buffers = (buffer for buffer in loss.buffers() if not nn.parameter.is_lazy(buffer))
+    return [
+        (buffer, owners[buffer.data_ptr()]) for buffer in buffers if buffer.data_ptr() in owners
+    ]

@@ -1,0 +1,105 @@
+"""The steps of a TensorDict network, as functions over a plain dict of tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import Tensor, nn
+from torchrl.modules import (
+    Actor,
+    QValueActor,
+    QValueModule,
+    SafeModule,
+    SafeSequential,
+    TanhModule,
+    ValueOperator,
+)
+
+from rlnb._internals.losses import children_of, has_hooks, passes_tensors_plainly, runs_every_step
+from rlnb.losses._layers import is_known, run_layer
+from rlnb.losses._weights import Weights
+from rlnb.losses.recurrent import fusable
+
+CHAINS = frozenset({TensorDictSequential, SafeSequential, QValueActor})
+WRAPPERS = frozenset({TensorDictModule, SafeModule, ValueOperator, Actor})
+
+
+class Values(dict[NestedKey, Tensor]):
+    """What the steps of one network have read and written so far."""
+
+    def __missing__(self, key: NestedKey) -> Tensor:
+        raise KeyError(f"The network reads {key!r}, which the batch lacks. Add it to the batch.")
+
+
+def steps_of(module: Any) -> list[Any] | None:
+    """The steps of ``module`` in order, or None unless every part of it is understood."""
+    kind = type(module)
+    if kind in WRAPPERS:
+        layer = children_of(module).get("module")
+        # An Identity may be passing a TensorDict along, which a dict of tensors cannot hold.
+        plain = type(layer) is not nn.Identity and passes_tensors_plainly(module)
+        return [module] if plain and is_known(layer) and not has_hooks(module) else None
+    if kind in CHAINS:
+        if has_hooks(module) or not runs_every_step(module):
+            return None
+        steps = []
+        for child in children_of(children_of(module)["module"]).values():
+            if (found := steps_of(child)) is None:
+                return None
+            steps += found
+        return steps
+    if kind in STEP_RULES:
+        return None if has_hooks(module) else [module]
+    return [module] if fusable(module) else None
+
+
+def _wrapper(step: Any, weights: Weights, values: Values) -> None:
+    inputs = [values[key] for key in step.in_keys]
+    result = run_layer(children_of(step)["module"], weights, *inputs)
+    values.update(zip(step.out_keys, result if type(result) is tuple else (result,), strict=True))
+
+
+def _tanh(step: TanhModule, weights: Weights, values: Values) -> None:
+    bounds = weights.get(step) or dict(step.named_buffers())
+    inputs = [values[key] for key in step.in_keys]
+    for key, x in zip(step.out_keys, inputs, strict=True):
+        name = key if isinstance(key, str) else "_".join(key)
+        low, high = bounds[f"{name}_low"], bounds[f"{name}_high"]
+        y = x.tanh()
+        if step.clamp:
+            limit = 1 - torch.finfo(y.dtype).resolution
+            y = y.clamp(-limit, limit)
+        values[key] = low + (high - low) * (y + 1) / 2
+
+
+def _greedy(step: QValueModule, weights: Weights, values: Values) -> None:
+    q = values[step.in_keys[0]]
+    if step.action_mask_key is not None:
+        q = q.where(values[step.in_keys[1]], torch.finfo(q.dtype).min)
+    action = step.action_func_mapping[step.action_space](q)
+    if not _fits_spec(step, action.shape[q.ndim - 1 :]):
+        # The module knows whether to reshape such an action or to refuse it.
+        result = step(TensorDict({key: values[key] for key in step.in_keys}))
+        values.update({key: result[key] for key in step.out_keys})
+        return
+    choose = step.action_value_func_mapping.get(step.action_space)
+    chosen = choose(q, action) if choose else (q * action).sum(-1, keepdim=True)
+    values.update(zip(step.out_keys, (action, q, chosen), strict=False))
+
+
+def _fits_spec(step: QValueModule, shape: torch.Size) -> bool:
+    key, specs = step.out_keys[0], step.spec
+    spec = specs.get(key, None)
+    if spec is None:
+        return True
+    group = specs if isinstance(key, str) else specs[key[:-1]]
+    return spec.shape[len(group.shape) :] == shape
+
+
+STEP_RULES: dict[type, Callable[[Any, Weights, Values], None]] = {
+    **dict.fromkeys(WRAPPERS, _wrapper),
+    TanhModule: _tanh,
+    QValueModule: _greedy,
+}
