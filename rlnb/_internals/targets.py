@@ -1,0 +1,47 @@
+"""The private names that the target updaters need."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+__all__ = [
+    "TORCHRL_STEP_HOOK",
+    "children_of",
+    "fill_lazy_targets",
+    "foreach_copy_",
+    "foreach_lerp_",
+    "mark_updated",
+    "registries_of",
+]
+
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+
+# The method that a subclass of TorchRL's updaters overrides to change the rule.
+TORCHRL_STEP_HOOK = "_step"
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The live dict of sub-modules. Reading a loss's targets here raises no warning."""
+    return module._modules
+
+
+def registries_of(module: nn.Module) -> Iterable[dict[str, Any]]:
+    """The live dicts in which ``module`` keeps its own parameters, buffers and sub-modules."""
+    return module._parameters, module._buffers, module._modules
+
+
+def mark_updated(loss: Any) -> None:
+    """Tell a loss that its targets have an updater, so that it stops warning."""
+    loss._has_update_associated.update(dict.fromkeys(loss._has_update_associated, True))
+
+
+def fill_lazy_targets(loss: Any, name: str) -> None:
+    """A loss copies a lazy layer into its target when the target is next read."""
+    if vars(loss._modules[name]).get("uninitialized_keys"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that there is no updater yet
+            getattr(loss, name)
