@@ -7,7 +7,14 @@ from statistics import median
 from typing import Any
 
 from rlnb.lab._agreement import Check, Disagreement, require_agreement, snapshot
-from rlnb.lab._display import Shown, describe_error, format_ratio, format_seconds, html_table
+from rlnb.lab._display import (
+    Shown,
+    describe_error,
+    format_ratio,
+    format_seconds,
+    html_table,
+    text_table,
+)
 from rlnb.lab._machine import (
     describe_machine,
     rewinding_randomness,
@@ -84,9 +91,8 @@ class Comparison:
 
     def _rounds(self, name: str) -> list[float]:
         if name in self.errors:
-            raise RuntimeError(f"{name!r} has no time: it {self.verdict(name)}") from self.errors[
-                name
-            ]
+            error = self.errors[name]
+            raise RuntimeError(f"{name!r} has no time: it {self.verdict(name)}") from error
         if name not in self.times:
             raise KeyError(f"No candidate is named {name!r}. The candidates are {self.names}.")
         return self.times[name]
@@ -96,9 +102,7 @@ class Comparison:
         return [baseline / own for baseline, own in pairs]
 
     def __repr__(self) -> str:
-        header = f"{self.title}\n" if self.title else ""
-        lines = [" ".join(f"{cell:<14}" for cell in row.values()).rstrip() for row in _cells(self)]
-        return header + "\n".join([*lines, findings(self)])
+        return f"{self.title}\n{text_table(_cells(self))}\n{findings(self)}".lstrip()
 
     def _ipython_display_(self) -> None:
         from IPython.display import display

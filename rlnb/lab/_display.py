@@ -68,6 +68,17 @@ def html_table(rows: Sequence[Mapping[str, Any]], title: str = "", note: str = "
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
+def text_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """A table that reads in a terminal, and is Markdown too."""
+    widths = {column: max(len(column), *(len(row[column]) for row in rows)) for column in rows[0]}
+    heading = {column: column for column in widths}
+    rule = {column: "-" * width for column, width in widths.items()}
+    return "\n".join(
+        "| " + " | ".join(row[column].ljust(width) for column, width in widths.items()) + " |"
+        for row in (heading, rule, *rows)
+    )
+
+
 def _format_cell(value: Any) -> str:
     if value is None:
         return ""

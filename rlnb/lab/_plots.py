@@ -35,7 +35,8 @@ def plot_comparison(comparison: "Comparison") -> Any:
         if row["speedup"] and name != comparison.baseline:
             label += f"  ({format_ratio(row['speedup'])})"
         edge = min(max(rounds, default=0.0), seconds + 0.1 * longest)
-        axes.text(edge + 0.015 * longest, position, label, va="center", fontsize=9)
+        backing = {"facecolor": "white", "linewidth": 0, "pad": 1}
+        axes.text(edge + 0.015 * longest, position, label, va="center", size=9, bbox=backing)
     axes.set_yticks(range(len(comparison.names)), map(literal, comparison.names))
     axes.set_ylim(len(comparison.names) - 0.5, -0.5)
     axes.set_xlim(0, 1.42 * longest)
@@ -78,7 +79,12 @@ def plot_sweep(sweep: "Sweep") -> Any:
         _label_log_axis(axes, relative)
     lines = canvas.axes[0].get_lines()[: len(styles)]
     labels = [literal(name) for name in styles]
-    canvas.legend(lines, labels, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    columns = len(labels) if sum(len(label) + 8 for label in labels) < 115 else 3
+    canvas.legend(
+        lines, labels, loc="outside upper center", ncols=columns, frameon=False, fontsize=9
+    )
+    if sweep.title:
+        canvas.supxlabel(literal(sweep.title), fontsize=10)
     return canvas
 
 
@@ -108,6 +114,10 @@ def _draw_curves(axes: Any, curve: Curve, styles: dict[str, Any], relative: bool
     axes.set_yscale("log")
     axes.set_xticks(positions, [f"{v:,}" if type(v) is int else literal(v) for v in values])
     axes.minorticks_off()
+    spots = np.sort(np.log(values) if logarithmic else positions)
+    widest = max(len(label.get_text()) for label in axes.get_xticklabels())
+    if len(spots) > 1 and np.diff(spots).min() * 36 < widest * np.ptp(spots):  # they would touch
+        axes.tick_params(axis="x", labelrotation=45)
 
 
 def _estimate(comparison: "Comparison", name: str, relative: bool) -> tuple[float, float, float]:
@@ -125,4 +135,4 @@ def _label_log_axis(axes: Any, relative: bool) -> None:
     low, high = axes.get_ylim()
     steps = (1,) if high > 500 * low else (1, 2, 5) if high > 5 * low else (1, 1.5, 2, 3, 5, 7)
     axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=20))
-    axes.yaxis.set_major_formatter(lambda y, _: f"{y:.3g}×" if relative else format_seconds(y))
+    axes.yaxis.set_major_formatter(lambda y, _: f"{y:,g}×" if relative else format_seconds(y))

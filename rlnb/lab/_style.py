@@ -8,7 +8,7 @@ from zlib import crc32
 
 from rlnb.lab._display import Shown
 
-# The Okabe-Ito palette, which readers with any common colour blindness can tell apart.
+# Colours from Okabe and Ito, and from Paul Tol, which readers with colour blindness can tell apart.
 _CONTENDERS = {
     "naive": "#E69F00",
     "torchrl": "#0072B2",
@@ -16,7 +16,7 @@ _CONTENDERS = {
     "floor": "#777777",
     "sb3": "#CC79A7",
 }
-_SPARE = ["#D55E00", "#56B4E9", "#000000", "#882255", "#999933"]
+_SPARE = ["#882255", "#56B4E9", "#D55E00", "#000000", "#999933"]
 
 
 def _contender(name: str) -> str:

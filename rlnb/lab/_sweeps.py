@@ -31,9 +31,7 @@ class Sweep:
 
     def plot(self) -> Any:
         """A matplotlib figure on log axes. The bands are 95% intervals."""
-        canvas = plot_sweep(self)
-        canvas.axes[0].set_title(self.title, loc="left", fontsize=10, parse_math=False)
-        return canvas
+        return plot_sweep(self)
 
     def __repr__(self) -> str:
         found = " ".join(dict.fromkeys(map(findings, self.comparisons)))

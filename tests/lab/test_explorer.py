@@ -1,0 +1,86 @@
+import gc
+import weakref
+
+import pytest
+import torch
+
+import rlnb
+from rlnb.lab import _explorer
+from rlnb.lab._canvas import Canvas
+from rlnb.lab._display import Shown
+
+
+@pytest.fixture
+def explorer(clock):
+    def make(size):
+        if size == "broken":
+            raise ValueError("<script>")
+        if size == "interrupted":
+            raise KeyboardInterrupt
+        torch.empty(size, size)
+        return {"a": clock.taking(0.01 * size), "b": clock.taking(0.01)}
+
+    return rlnb.explore(make, size=[2, 4, "broken", "interrupted", 10**7])
+
+
+def press(explorer, size):
+    explorer.controls["size"].value = size
+    explorer.button.click()
+
+
+def test_the_first_result_is_there_at_once_and_is_the_static_picture(explorer):
+    assert explorer.comparison.speedup("b") == pytest.approx(2)
+    bundle, _ = explorer._repr_mimebundle_()
+    assert bundle["text/plain"] == "Explorer of size. Results agree: a, b."
+    assert bundle["image/png"].startswith(b"\x89PNG")
+    assert bundle["application/vnd.jupyter.widget-view+json"]["model_id"]
+
+
+def test_measure_uses_the_controls(explorer):
+    before = explorer._repr_mimebundle_()[0]["image/png"]
+    press(explorer, 4)
+    assert explorer.comparison.speedup("b") == pytest.approx(4)
+    assert explorer._repr_mimebundle_()[0]["image/png"] != before
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [("broken", "&lt;script&gt;"), ("interrupted", "Interrupted"), (10**7, "400,000.0 GB")],
+)
+def test_a_failure_is_shown_and_leaves_it_usable(explorer, size, message):
+    press(explorer, size)
+    assert message in explorer.status.value
+    assert explorer.comparison is None
+    assert not explorer.button.disabled
+    press(explorer, 4)
+    assert explorer.status.value == ""
+    assert explorer.comparison.speedup("b") == pytest.approx(4)
+
+
+def test_an_estimate_refuses_before_anything_is_built():
+    built = []
+    explorer = rlnb.explore(lambda n: built.append(n), memory=lambda n: 1e15 * n, n=[1])
+    assert "Choose smaller values" in explorer.status.value
+    assert built == []
+
+
+def test_a_hundred_presses_keep_nothing_alive(clock, monkeypatch):
+    alive = weakref.WeakSet()
+
+    def make(n):
+        workload = torch.nn.Linear(n, n)
+        workload.cycle = [workload]
+        alive.add(workload)
+        return {"a": clock.taking(0.1), "b": lambda: workload.missing}
+
+    monkeypatch.setattr(_explorer, "picture", lambda _: Shown("", png=b"png", width=1))
+    gc.collect()
+    gc.freeze()  # so that each collection looks only at what the presses made
+    try:
+        explorer = rlnb.explore(make, n=[2])
+        for _ in range(100):
+            explorer.button.click()
+        assert len(alive) <= 1
+        assert sum(type(thing) is Canvas for thing in gc.get_objects()) <= 1
+    finally:
+        gc.unfreeze()

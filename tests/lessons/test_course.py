@@ -1,0 +1,60 @@
+"""What holds for every lesson."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from rlnb.lessons import gather
+
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def cells(path, kind):
+    return [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == kind]
+
+
+def installer(path):
+    return "".join(cells(path, "code")[0]["source"]).partition("# End of the installer.")[0]
+
+
+def unsolved(*_, **__):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize("exercise", gather("EXERCISES"), ids=lambda e: e.solution.__name__)
+def test_the_solution_passes_and_no_answer_does_not(exercise):
+    assert exercise.check(exercise.solution).passed
+    assert exercise.check(unsolved).summary == "Not solved yet."
+    assert not exercise.check(lambda *_, **__: None).passed
+
+
+def test_benchmark_names_are_unique():
+    names = [benchmark.name for benchmark in gather("BENCHMARKS")]
+    assert len(names) == len(set(names)) > 0
+
+
+@every_notebook
+def test_stored_after_one_clean_run(path):
+    # Without stored outputs nbval has nothing to compare, and a wrong result would pass.
+    code = cells(path, "code")
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    outputs = [output for cell in code for output in cell["outputs"]]
+    assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert "widgets" not in json.loads(path.read_bytes())["metadata"]
+
+
+@every_notebook
+def test_links_lead_somewhere(path):
+    prose = "".join(line for cell in cells(path, "markdown") for line in cell["source"])
+    links = re.findall(r"\]\((?!http)([^)#]+\.\w+)\)", prose)
+    assert links
+    assert [link for link in links if not (path.parent / link).exists()] == []
+
+
+@every_notebook
+def test_every_lesson_has_the_same_installer(path):
+    assert installer(path) == installer(NOTEBOOKS[0])
