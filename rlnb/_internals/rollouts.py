@@ -32,7 +32,7 @@ __all__ = [
     "draws_plainly",
     "encoding_is_checked",
     "ended_members",
-    "flag_finished",
+    "finished_members",
     "gym_env_of",
     "has_dynamic_specs",
     "has_global_hooks",
@@ -40,7 +40,7 @@ __all__ = [
     "has_static_groups",
     "has_worker_died",
     "inverse_call",
-    "is_plain_gym",
+    "is_finished",
     "is_positional",
     "keys_of",
     "overridden",
@@ -51,6 +51,7 @@ __all__ = [
     "resets_itself",
     "selects_outputs",
     "stop_workers",
+    "takes_arrays",
     "transform_step",
     "transforms_of",
     "write_outputs",
@@ -132,9 +133,16 @@ def post_step_hook(env: EnvBase) -> Callable[..., tuple[TensorDictBase, TensorDi
     return env._post_step_mdp_hooks
 
 
-def flag_finished(env: EnvBase, data: TensorDictBase, key: str | None = None) -> bool:
-    """Whether an episode is over. If so, and with a ``key``, write there which ones are."""
-    return bool(_terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=key))
+def is_finished(env: EnvBase, data: TensorDictBase) -> bool:
+    """Whether any episode is over. Of nested done flags, only the outermost count."""
+    return bool(_terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=None))
+
+
+def finished_members(env: EnvBase, data: TensorDictBase) -> torch.Tensor | None:
+    """Where a top-level done flag is set, or None if there is no such place."""
+    marked = data.copy()
+    _terminated_or_truncated(marked, full_done_spec=env.full_done_spec, key="_finished")
+    return marked.get("_finished", None)
 
 
 def ended_members(env: EnvBase, outcome: TensorDictBase) -> torch.Tensor:
@@ -159,9 +167,8 @@ def gym_env_of(env: GymWrapper) -> Any:
     return env._env
 
 
-def is_plain_gym(env: GymWrapper) -> bool:
-    """Whether it holds one env, not a vector of them, and hands it NumPy actions."""
-    return env._convert_actions_to_numpy and not env._is_batched
+def takes_arrays(env: GymWrapper) -> bool:
+    return env._convert_actions_to_numpy
 
 
 def encoding_is_checked() -> bool:

@@ -23,7 +23,7 @@ from rlnb._internals.containers import (
     new_like,
 )
 from rlnb.rollouts._checks import check_rewards
-from rlnb.rollouts._gym import GymStep
+from rlnb.rollouts._gym import GymStep, VectorGymStep
 from rlnb.rollouts._paths import Plan
 
 
@@ -72,7 +72,11 @@ class DirectStep:
     def __init__(self, env: EnvBase, plan: Plan, share_flags: bool) -> None:
         self.env, self.inner = env, plan.inner
         self.batch_size = env.batch_size if env.batch_locked or env.batch_size else None
-        self.gym = GymStep(plan.inner, share_flags and plan.is_lean) if plan.uses_gym else None
+        self.gym: GymStep | None = None
+        if plan.uses_gym and plan.inner.batch_size:
+            self.gym = VectorGymStep(plan.inner)
+        elif plan.uses_gym:
+            self.gym = GymStep(plan.inner, share_flags and plan.is_lean)
         self.constant = self.gym.constant if self.gym else None
         self.inner_step = private.own_step(plan.inner)
         self.inverses = [private.inverse_call(each) for each in plan.inverses]

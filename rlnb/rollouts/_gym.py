@@ -29,6 +29,8 @@ def _action_reader(env: GymWrapper) -> Callable[[Tensor], Any]:
     spec = env.action_spec
     if _is_box(spec):
         return lambda action: action.numpy(force=True)
+    if env.batch_size:
+        return env.read_action
     if type(spec) is OneHot and spec.ndim == 1 and not spec.use_register:
         return lambda action: int(action.long().argmax(-1))
     if type(spec) is Categorical and spec.shape.numel() == 1:
@@ -77,10 +79,7 @@ class GymStep:
     def __call__(self, data: TensorDict) -> TensorDictBase:
         action = self.read_action(entries_of(data)[self.action_key])
         observation, reward, terminated, truncated, _ = self.gym.step(action)
-        if isinstance(observation, dict):
-            entries = self._encode_dict(observation)
-        else:
-            entries = {self.first_key: self.encoders[self.first_key](observation)}
+        entries = self.encode_observation(observation)
         entries["reward"] = self.encode_reward(0 if reward is None else 0 + reward)
         if self.constant is None or terminated or truncated:
             entries["truncated"] = _flag(truncated)
@@ -90,11 +89,57 @@ class GymStep:
             entries["truncated"] = entries["done"] = entries["terminated"] = self.constant
         return new_tensordict(entries, _NO_BATCH, self.device)
 
-    def _encode_dict(self, observation: dict[str, Any]) -> dict[str, Tensor]:
+    def encode_observation(self, observation: Any) -> dict[str, Any]:
+        if not isinstance(observation, dict):
+            return {self.first_key: self.encoders[self.first_key](observation)}
         if "state" in observation and "observation" not in observation:  # TorchRL renames it
             observation = dict(observation)
             observation["observation"] = observation.pop("state")
         return {key: self.encoders[key](value) for key, value in observation.items()}
+
+
+class VectorGymStep(GymStep):
+    """The same for a vector env.
+
+    One that resets itself returns the first observation of the new episode, and the last one of
+    the old in its info dict. That goes under "final", for ``VecGymEnvTransform`` to swap in.
+    """
+
+    def __init__(self, env: GymWrapper) -> None:
+        super().__init__(env, share_flags=False)
+        self.batch_size = env.batch_size
+        readers = env.info_dict_reader
+        reads_more = len(readers) > 1 or any(list(each.info_spec) != ["final"] for each in readers)
+        self.readers = readers if reads_more else []
+
+    def __call__(self, data: TensorDict) -> TensorDictBase:
+        action = self.read_action(entries_of(data)[self.action_key])
+        observation, reward, terminated, truncated, info = self.gym.step(action)
+        entries = self.encode_observation(observation)
+        entries["reward"] = self.encode_reward(0 + reward)
+        done = terminated | truncated
+        for key, flags in (("truncated", truncated), ("done", done), ("terminated", terminated)):
+            entries[key] = torch.from_numpy(np.array(flags)[..., None])
+        outcome = new_tensordict(entries, self.batch_size, self.device)
+        for reader in self.readers:
+            result = reader(info, outcome)
+            outcome = outcome if result is None else result
+        if "final_obs" in info:
+            last = self.encode_observation(_replace(observation, info["final_obs"], done))
+            outcome.update({"final": new_tensordict(last, self.batch_size, self.device)})
+        return outcome
+
+
+def _replace(batch: Any, replacements: Any, where: np.ndarray) -> Any:
+    """A copy of a batch of observations, with some members taken from ``replacements``."""
+    members = np.flatnonzero(where)
+    if isinstance(batch, dict):
+        columns = {key: {i: replacements[i][key] for i in members} for key in batch}
+        return {key: _replace(batch[key], columns[key], where) for key in batch}
+    result = np.array(batch)
+    for member in members:
+        result[member] = replacements[member]
+    return result
 
 
 def _flag(value: Any) -> Tensor:

@@ -7,6 +7,8 @@ any of them, and has no option on that they would act upon.
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import (
     Compose,
@@ -16,6 +18,7 @@ from torchrl.envs import (
     GymWrapper,
     Transform,
     TransformedEnv,
+    VecGymEnvTransform,
 )
 
 from rlnb._internals import rollouts as private
@@ -59,7 +62,7 @@ def plan_for(env: EnvBase) -> Plan:
         plan.is_direct = True
         if isinstance(env, TransformedEnv):
             _unpack_transforms(env, plan)
-        obstacle = _gym_obstacle(plan.inner)
+        obstacle = _gym_obstacle(plan.inner, plan.transforms)
         plan.uses_gym = obstacle is None
         plan.reasons.insert(0, obstacle or "the Gymnasium env is stepped without its wrapper")
     return plan
@@ -89,28 +92,35 @@ def _unpack_transforms(env: TransformedEnv, plan: Plan) -> None:
         plan.reasons.append(f"{type(transform).__name__} {how}")
 
 
-def _gym_obstacle(env: EnvBase) -> str | None:
+def _gym_obstacle(env: EnvBase, transforms: tuple[Transform, ...]) -> str | None:
     """Why ``env``'s own step must be called, or None if the Gymnasium env inside will do."""
     own_step = f"{type(env).__name__}._step is called without env.step around it"
     if not isinstance(env, GymWrapper):
         return own_step
+    gym, observations = private.gym_env_of(env), env.full_observation_spec
+    # A vector env that resets itself comes with a reader of last observations, and a transform.
+    swaps_final = VecGymEnvTransform in map(type, transforms) and bool(env.batch_size)
     if type(env) not in (GymEnv, GymWrapper):
         why = "it is a subclass"
     elif method := private.overridden(env, GymWrapper, private.GYM_METHODS):
         why = f"it has its own {method}"
-    elif not private.is_plain_gym(env):
-        why = "it is a vector env, or takes tensors as actions"
-    elif env.get_library_name(private.gym_env_of(env)) != "gymnasium":
-        why = "it wraps the older Gym"
-    elif env.info_dict_reader:
+    elif not isinstance(gym, VectorEnv if env.batch_size else Env):
+        why = "it wraps an env of another library"
+    elif not private.takes_arrays(env):
+        why = "it works on tensors"
+    elif env.info_dict_reader and not swaps_final:
         why = "it reads the info dict"
+    elif env.batch_size and not isinstance(gym.unwrapped, (SyncVectorEnv, AsyncVectorEnv)):
+        why = "it is a vector env of its own kind"
     elif env.wrapper_frame_skip != 1:
         why = "it skips frames"
     elif env.device is not None and env.device.type != "cpu":
         why = "it is not on the CPU"
     elif private.encoding_is_checked():
         why = "CHECK_SPEC_ENCODE is on"
-    elif not (_is_flat(env.full_observation_spec) and _is_flat(env.full_action_spec)):
+    elif not _is_flat(observations, "final" if swaps_final else None) or not _is_flat(
+        env.full_action_spec
+    ):
         why = "its spaces are nested or not numeric"
     elif len(env.action_keys) != 1 or env.reward_keys != ["reward"]:
         why = "it has several actions or rewards"
@@ -121,8 +131,9 @@ def _gym_obstacle(env: EnvBase) -> str | None:
     return f"{own_step}; Gymnasium is not called directly because {why}"
 
 
-def _is_flat(spec: Composite) -> bool:
-    return not any(isinstance(leaf, (Composite, NonTensor)) for leaf in spec.values())
+def _is_flat(spec: Composite, but: str | None = None) -> bool:
+    parts = (part for key, part in spec.items() if key != but)
+    return not any(isinstance(part, (Composite, NonTensor)) for part in parts)
 
 
 @dataclass(frozen=True)

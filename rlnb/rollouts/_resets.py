@@ -67,9 +67,7 @@ def _merge(data: TensorDict, fresh: TensorDictBase, finished: Tensor) -> TensorD
         or not new.keys() <= old.keys()
         or device_of(data) not in (None, device_of(fresh))
         or any(type(value) is not Tensor for value in new.values())
-        or any(
-            type(value) not in (Tensor, TensorDict) for value in old.values()
-        )
+        or any(type(value) not in (Tensor, TensorDict) for value in old.values())
     ):
         return data.where(~finished, other=fresh, out=data, pad=0, update_batch_size=True)
     for key, value in old.items():

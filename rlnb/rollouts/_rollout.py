@@ -117,7 +117,7 @@ def _until_any_done(
         row, data, ended = engine.step(engine.act(data))
         yield row
         # One agent's flag does not end an episode that has a flag of its own at a higher level.
-        if not remaining or (ended and private.flag_finished(engine.env, data)):
+        if not remaining or (ended and private.is_finished(engine.env, data)):
             return
         if callback is not None:
             callback(engine.env, data)
@@ -145,10 +145,8 @@ def _until_all_done(
         yield (previous := row)
         if not remaining:
             return
-        if ended and private.flag_finished(engine.env, data, "_finished"):
-            finished = data.pop("_finished", None)
-            if finished is not None:
-                running = ~finished if running is None else running & ~finished
+        if ended and (finished := private.finished_members(engine.env, data)) is not None:
+            running = ~finished if running is None else running & ~finished
         if running is not None:
             if not running.any():
                 return
