@@ -166,7 +166,7 @@ class Profile:
         display(picture(self.plot(), "Chart of the time in each phase"))
 
 
-def profile(interval: float = 0.002) -> Profile:
+def profile(interval: float = 0.005) -> Profile:
     """Split the wall time of a `with` block into the phases of a training loop.
 
         with rlnb.profile() as p:

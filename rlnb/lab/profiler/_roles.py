@@ -1,10 +1,12 @@
 """What one function does in a training loop, judged by its module, its name and its class."""
 
+import fnmatch
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from enum import Enum, auto
-from fnmatch import fnmatchcase
+from functools import cache
 from types import CodeType
 
 
@@ -38,12 +40,16 @@ _BY_NAME = [
     (Role.BUFFER, "torchrl.data.replay_buffers* stable_baselines3.common.buffers:*"),
     (Role.KEYED_MODULE, "tensordict.nn.*:forward tensordict.nn.common:* torchrl.modules.*"),
     (Role.KEYED_MODULE, "torchrl.envs.utils:forward rlnb.subsequence*:forward"),
+    (Role.KEYED_MODULE, "rlnb.rollouts._policy:run_policy"),
+    (Role.WRAPPER, "rlnb.rollouts._direct:* rlnb.rollouts._gym:* rlnb.rollouts._resets:*"),
+    (Role.WRAPPER, "rlnb.rollouts._transforms:* rlnb.rollouts._policy:act"),
     (Role.STEPPING, "torchrl.*:rollout torchrl.envs.*:_rollout_* rlnb.rollouts*"),
     (Role.COLLECTION, "torchrl.collectors.*"),
     (Role.ENV, "gymnasium.* gym.* dm_control.* pettingzoo.* vmas.* torchrl.envs.custom.*"),
     (Role.WRAPPER, "torchrl.envs.* rlnb.mdp* stable_baselines3.common.vec_env.*"),
     (Role.BOOKKEEPING, "tensordict.* torch.distributions.*"),
-    (Role.PROCESSES, "multiprocessing.* torch.distributed.* ray.*"),
+    (Role.PROCESSES, "multiprocessing.connection:* multiprocessing.popen_* multiprocessing.pool:*"),
+    (Role.PROCESSES, "multiprocessing.queues:* torch.distributed.distributed_c10d:all_* ray.*"),
     (Role.LIBRARY, "torch:* torch.* torchrl.* rlnb.* numpy.* pyvers.* hoptorch.*"),
 ]
 
@@ -65,7 +71,12 @@ _BY_CLASS = [
 
 
 def matches(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+    return _compiled(patterns).match(name) is not None
+
+
+@cache
+def _compiled(patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns.split())))
 
 
 def role_of(module: str, code: CodeType) -> Role:

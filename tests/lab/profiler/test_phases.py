@@ -65,6 +65,7 @@ def slow_policy(tensordict):
 
 ROLLOUTS = {
     "torchrl": lambda env, policy: env.rollout(2, policy),
+    "rlnb": lambda env, policy: rlnb.rollout(env, 2, policy),
 }
 
 
