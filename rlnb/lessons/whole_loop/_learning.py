@@ -1,0 +1,70 @@
+"""Learning curves: the test return of an agent as frames and seconds go by."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from rlnb.lessons.whole_loop._agent import TECHNIQUES, evaluate, make_agent, train
+from rlnb.lessons.whole_loop._tasks import Task
+
+CONTENDERS: dict[str, Collection[str]] = {"torchrl": (), "rlnb": TECHNIQUES}
+
+
+@dataclass
+class Curve:
+    task: Task
+    contender: str
+    seed: int
+    frames: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)  # of training: the tests are off the clock
+    returns: list[float] = field(default_factory=list)
+
+    @property
+    def learned(self) -> bool:
+        return self.returns[-1] > self.task.bar
+
+    def row(self) -> dict[str, Any]:
+        return {
+            "agent": self.task.title,
+            "library": self.contender,
+            "seed": self.seed,
+            "frames": self.frames[-1],
+            "seconds": self.seconds[-1],
+            "return": self.returns[-1],
+            "bar": self.task.bar,
+        }
+
+
+def learn(
+    task: Task, contender: str, seed: int = 0, seconds: float = math.inf, tests: int = 18
+) -> Iterator[Curve]:
+    """Train for `task.frames`, or until `seconds` are spent. Yield the curve after each test.
+
+    A run draws from torch's global generator, so finish one before starting the next.
+    """
+    agent, curve = make_agent(task, CONTENDERS[contender], seed), Curve(task, contender, seed)
+    spent, next_test = 0.0, 0.0
+    while True:
+        finished = agent.frames >= task.frames or spent >= seconds
+        if finished or agent.frames >= next_test:
+            next_test += task.frames / tests
+            curve.frames.append(agent.frames)
+            curve.seconds.append(spent)
+            curve.returns.append(evaluate(agent))
+            yield curve
+        if finished:
+            return
+        started = perf_counter()
+        train(agent, task.frames_per_batch)
+        spent += perf_counter() - started
+
+
+def learning_check(tasks: Collection[Task], seeds: int = 3) -> Iterator[Curve]:
+    """A whole run for each task, seed and library. The libraries take turns to go first."""
+    for task in tasks:
+        for seed in range(seeds):
+            for contender in sorted(CONTENDERS, reverse=seed % 2 == 0):
+                *_, curve = learn(task, contender, seed)
+                yield curve

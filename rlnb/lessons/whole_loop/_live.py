@@ -1,0 +1,75 @@
+"""Learning curves that grow on the page while the agents train."""
+
+import math
+from collections.abc import Collection
+from html import escape
+from time import perf_counter
+from typing import Any
+
+from rlnb import lab
+from rlnb.lessons.whole_loop._figures import plot_curves
+from rlnb.lessons.whole_loop._learning import CONTENDERS, Curve, learn
+from rlnb.lessons.whole_loop._tasks import Task
+
+_DRAWING_SHARE = 0.15  # of the wall time, at most
+
+
+class LiveCurves:
+    """Trains each task with each library. Its controls start another run, of any length."""
+
+    def __init__(self, tasks: Collection[Task], seconds: float) -> None:
+        import ipywidgets as widgets
+
+        self.tasks = list(tasks)
+        self.curves: list[Curve] = []
+        budgets = sorted({seconds, 5, 10, 20, math.inf})
+        self.seconds = widgets.Dropdown(
+            options=[(f"{s:g} s" if s < math.inf else "to the end", s) for s in budgets],
+            value=seconds,
+            description="each run",
+        )
+        self.seed = widgets.BoundedIntText(0, min=0, max=999, description="seed")
+        self.button = widgets.Button(description="Train", button_style="primary")
+        self.button.on_click(lambda _: self._press())
+        self.status = widgets.HTML()
+        self.image = widgets.Image(format="png", layout={"max_width": "100%"})
+        controls = widgets.HBox([self.seconds, self.seed, self.button])
+        self._box = widgets.VBox([controls, self.status, self.image])
+        self._draw()
+
+    def train(self) -> None:
+        """Train at the setting of the controls, and redraw the picture along the way."""
+        self.button.disabled, self.curves, next_drawing = True, [], 0.0
+        try:
+            for task in self.tasks:
+                for contender in CONTENDERS:
+                    self.status.value = escape(f"Training {task.title} with {contender}…")
+                    earlier = self.curves
+                    for curve in learn(task, contender, self.seed.value, self.seconds.value):
+                        self.curves = [*earlier, curve]
+                        if (started := perf_counter()) >= next_drawing:
+                            self._draw()
+                            next_drawing = started + (perf_counter() - started) / _DRAWING_SHARE
+        finally:
+            self.button.disabled, self.status.value = False, ""
+        self._draw()
+
+    def _press(self) -> None:
+        # A button swallows exceptions, so they have to be shown beside it.
+        try:
+            self.train()
+        except KeyboardInterrupt:
+            self.status.value = "Interrupted. Press Train to start again."
+        except Exception as error:
+            self.status.value = escape(f"⚠ {type(error).__name__}: {error}")
+
+    def _draw(self) -> None:
+        self.picture = lab.picture(plot_curves(self.curves, self.tasks), "Learning curves")
+        self.image.value, self.image.width = self.picture.png, self.picture.width
+
+    def __repr__(self) -> str:
+        return "Live learning curves"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        view = {"model_id": self._box.model_id, "version_major": 2, "version_minor": 0}
+        return {"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}

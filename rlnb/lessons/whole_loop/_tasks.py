@@ -1,0 +1,154 @@
+"""The three tasks: their networks, losses and hyper-parameters, all in stock TorchRL."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.envs import EnvBase, GymEnv
+from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal
+from torchrl.objectives import DQNLoss, LossModule, SACLoss
+
+from rlnb.lessons import cue_recall
+
+WIDTH = 64
+EPSILON_END, EPSILON_FRAMES = 0.1, 3000
+FIRST_ALPHA = 0.3
+
+_TEST_SEED = 1000
+
+
+class Parts(NamedTuple):
+    env: EnvBase
+    policy: nn.Module
+    loss: LossModule
+    exploration: EGreedyModule | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """An agent and the problem that it learns. A frame is one step of one env."""
+
+    name: str
+    title: str
+    build: Callable[[bool], Parts]  # its argument: whether the loss maps over critics with vmap
+    evaluate: Callable[[nn.Module], float]  # the mean return on fixed test episodes
+    bar: float  # the return that counts as having learned the task
+    frames: int  # the length of a run that reaches the bar
+    frames_per_batch: int
+    batch_size: int
+    learning_rate: float
+    tau: float
+    gamma: float
+    random_frames: int = 0  # collected with random actions, before any update
+    updates_per_batch: int = 1
+    vmap: bool = False  # the faster of TorchRL's two modes on this task
+
+
+def mlp(inputs: int, outputs: int) -> MLP:
+    return MLP(inputs, outputs, num_cells=[WIDTH, WIDTH], activation_class=nn.ReLU)
+
+
+def build_dqn(vmap: bool) -> Parts:
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+    actor = QValueActor(mlp(4, 2), in_keys=["observation"], spec=env.action_spec)
+    exploration = EGreedyModule(env.action_spec, 1.0, EPSILON_END, EPSILON_FRAMES)
+    loss = DQNLoss(actor, action_space="categorical", loss_function="l2")
+    return Parts(env, TensorDictSequential(actor, exploration), loss, exploration)
+
+
+def build_sac(vmap: bool) -> Parts:
+    env = GymEnv("Pendulum-v1")
+    network = nn.Sequential(mlp(3, 2), NormalParamExtractor())
+    actor = ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        spec=env.action_spec,
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": -2.0, "high": 2.0},
+    )
+    critic = TensorDictModule(mlp(4, 1), ["observation", "action"], ["state_action_value"])
+    loss = SACLoss(
+        actor, critic, alpha_init=FIRST_ALPHA, loss_function="l2", deactivate_vmap=not vmap
+    )
+    return Parts(env, actor, loss)
+
+
+def build_recurrent(vmap: bool) -> Parts:
+    actor = cue_recall.make_actor()
+    loss = cue_recall.make_loss(actor, cue_recall.make_critic(), deactivate_vmap=not vmap)
+    return Parts(cue_recall.make_env(actor), actor, loss)
+
+
+def evaluate_on_cue_recall(policy: nn.Module, episodes: int = 100) -> float:
+    env = cue_recall.make_env(policy, episodes, seed=_TEST_SEED)
+    return env.rollout(cue_recall.STEPS, policy)["next", "reward"].sum().item() / episodes
+
+
+def evaluate_on_gymnasium(name: str, policy: nn.Module, episodes: int = 10) -> float:
+    """Play the test episodes side by side, in Gymnasium itself: no code under test takes part."""
+    envs = gymnasium.make_vec(name, episodes, vectorization_mode="sync")
+    observation, _ = envs.reset(seed=_TEST_SEED)
+    returns, playing = np.zeros(episodes), np.ones(episodes, dtype=bool)
+    while playing.any():
+        data = policy(TensorDict(observation=torch.from_numpy(observation), batch_size=[episodes]))
+        observation, reward, terminated, truncated, _ = envs.step(data["action"].numpy())
+        returns += reward * playing
+        playing &= ~(terminated | truncated)
+    envs.close()
+    return float(returns.mean())
+
+
+DQN = Task(
+    "dqn",
+    "DQN on CartPole",
+    build_dqn,
+    partial(evaluate_on_gymnasium, "CartPole-v1"),
+    bar=195,
+    frames=9000,
+    frames_per_batch=4,
+    batch_size=64,
+    learning_rate=2e-3,
+    tau=0.2,
+    gamma=0.995,
+    random_frames=500,
+)
+
+SAC = Task(
+    "sac",
+    "SAC on Pendulum",
+    build_sac,
+    partial(evaluate_on_gymnasium, "Pendulum-v1"),
+    bar=-250,
+    frames=2000,
+    frames_per_batch=1,
+    batch_size=256,
+    learning_rate=5e-3,
+    tau=0.1,
+    gamma=0.98,
+    random_frames=1000,
+    vmap=True,
+)
+
+RECURRENT = Task(
+    "recurrent",
+    "Recurrent SAC on cue recall",
+    build_recurrent,
+    evaluate_on_cue_recall,
+    bar=0.95,
+    frames=10 * cue_recall.ENVS * cue_recall.STEPS,
+    frames_per_batch=cue_recall.ENVS * cue_recall.STEPS,
+    batch_size=cue_recall.BATCH,
+    learning_rate=cue_recall.LEARNING_RATE,
+    tau=cue_recall.TAU,
+    gamma=cue_recall.GAMMA,
+    updates_per_batch=cue_recall.UPDATES,
+)
+
+TASKS = {task.name: task for task in (DQN, SAC, RECURRENT)}

@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import pytest
+
+from rlnb.lessons.whole_loop import (
+    DQN,
+    NEEDED_SPEEDUP,
+    RECURRENT,
+    SHARES_AFTER,
+    Curve,
+    LiveCurves,
+    learn,
+)
+from rlnb.lessons.whole_loop import __main__ as command
+from rlnb.lessons.whole_loop._figures import gain
+from tests.lessons.whole_loop.conftest import shorten
+
+PNG = b"\x89PNG"
+
+
+def test_the_recurrent_agent_learns_with_rlnb():
+    *_, curve = learn(RECURRENT, "rlnb", tests=1)
+    assert abs(curve.returns[0]) < 0.3 and curve.learned
+    assert curve.frames == [0, RECURRENT.frames]
+
+
+def test_a_run_stops_when_its_seconds_are_spent():
+    *_, curve = learn(DQN, "torchrl", seconds=1e-9)
+    assert curve.frames == [0, DQN.frames_per_batch]
+
+
+def test_the_gain_pairs_runs_by_seed():
+    seconds = {"torchrl": [8, 30, 20], "rlnb": [4, 10, 2]}
+    curves = [
+        Curve(DQN, name, seed, seconds=[spent])
+        for name in seconds
+        for seed, spent in enumerate(seconds[name])
+    ]
+    assert gain(curves, DQN) == 3
+
+
+@pytest.mark.parametrize(("bar", "status"), [(0, 0), (501, 1)])
+def test_the_command_prints_each_run_and_says_if_one_missed(
+    bar, status, monkeypatch, capsys, tmp_path
+):
+    monkeypatch.setitem(command.TASKS, "dqn", replace(shorten(DQN), bar=bar))
+    figure = tmp_path / "headline.png"
+    assert command.main(["--tasks", "dqn", "--seeds", "2", "--figure", str(figure)]) == status
+    rows = capsys.readouterr().out.splitlines()[1:-1]
+    assert [row.split()[3:5] for row in rows] == [
+        ["torchrl", "0"],
+        ["rlnb", "0"],
+        ["rlnb", "1"],
+        ["torchrl", "1"],
+    ]
+    assert all(row.endswith("missed") == bool(status) for row in rows)
+    assert figure.read_bytes().startswith(PNG)
+
+
+@pytest.mark.parametrize("arguments", [["--seeds", "0"], ["--figure", "no/such/folder.png"]])
+def test_the_command_refuses_bad_options_before_it_trains(arguments, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments)
+    assert f"{arguments[0]} must" in capsys.readouterr().err
+
+
+def test_the_button_trains_and_redraws():
+    live = LiveCurves([shorten(DQN)], seconds=60)
+    empty = live.image.value
+    live.seed.value = 2
+    live.button.click()
+    assert [(curve.contender, curve.seed) for curve in live.curves] == [("torchrl", 2), ("rlnb", 2)]
+    assert live.image.value != empty and bytes(live.image.value).startswith(PNG)
+    assert live.status.value == "" and not live.button.disabled
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [(KeyboardInterrupt(), "Interrupted"), (ValueError("<b>"), "&lt;b&gt;")]
+)
+def test_the_button_survives_a_failure(error, words):
+    def fail(policy):
+        raise error
+
+    live = LiveCurves([replace(DQN, evaluate=fail)], seconds=1)
+    live.button.click()
+    assert words in live.status.value and not live.button.disabled
+
+
+def test_the_exercises_have_the_right_solutions_and_catch_likely_slips():
+    assert SHARES_AFTER.solution({"a": 0.75, "b": 0.25}, {"a": 3}) == {"a": 0.5, "b": 0.5}
+    assert NEEDED_SPEEDUP.solution(0.75, 2) == 3
+    assert NEEDED_SPEEDUP.solution(0.5, 2) is None
+
+    def forgets_the_new_total(shares, speedups):
+        return {phase: share / speedups.get(phase, 1) for phase, share in shares.items()}
+
+    assert not SHARES_AFTER.check(forgets_the_new_total).passed
+    assert not NEEDED_SPEEDUP.check(lambda share, gain: share / (1 / gain - 1 + share)).passed
