@@ -83,7 +83,7 @@ def _index_fault(spec: Any, value: Tensor) -> str | None:
     if fault is not None or spec.mask is None:
         return fault
     if several:
-        sizes = torch.tensor(shared_sizes(spec.nvec), device=value.device)
+        sizes = torch.tensor(shared_sizes(spec), device=value.device)
         index = index + (sizes.cumsum(0) - sizes)
     else:
         index = index.unsqueeze(-1)

@@ -12,6 +12,7 @@ from torchrl.data import Choice, Composite, NonTensor, Stacked, StackedComposite
 from rlnb._internals.containers import new_tensordict
 from rlnb._internals.specs import choices_of, dim_names_of, members_of, specs_of
 from rlnb.specs._errors import SpecError
+from rlnb.specs._noise import integers
 from rlnb.specs._plan import Generator, Plan, Shape, concrete, plan_for, plans
 
 __all__ = ["ChoicePlan", "CompositePlan", "NonTensorPlan", "StackPlan", "stack_values"]
@@ -166,7 +167,7 @@ class ChoicePlan(_Container):
         if not count:
             return self.parts[0].draw(shape, generator)
         device = None if generator is None else generator.device
-        picks = torch.randint(len(self.parts), (count,), device=device, generator=generator)
+        picks = integers(len(self.parts), (count,), device, generator)
         if not shape:
             return self.parts[int(picks)].draw((), generator)
         counts = picks.bincount().tolist()

@@ -11,6 +11,7 @@ from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, One
 
 from rlnb.specs._errors import SpecError
 from rlnb.specs._masks import draw_allowed, split_mask
+from rlnb.specs._noise import integers
 from rlnb.specs._plan import COMMON_DTYPES, Generator, Plan, Shape, concrete, plans
 
 __all__ = [
@@ -37,11 +38,11 @@ def category_count(spec: Any) -> int:
         ) from None
 
 
-def shared_sizes(nvec: Tensor) -> list[int] | None:
-    """The number of categories of each variable, or None if the rows of ``nvec`` differ."""
-    if nvec.ndim == 1:
-        return nvec.tolist()
-    rows = nvec.flatten(0, -2)
+def shared_sizes(spec: Any) -> list[int] | None:
+    """A ``MultiCategorical``'s number of categories per variable, or None if its rows differ."""
+    if spec.nvec.ndim == 1:
+        return [box.n for box in spec.space.boxes]
+    rows = spec.nvec.flatten(0, -2)
     return rows[0].tolist() if (rows == rows[0]).all() else None
 
 
@@ -61,8 +62,8 @@ class CategoricalPlan(Plan):
         if n < 1:
             raise _no_categories()
         if spec.dtype in COMMON_DTYPES:
-            return torch.randint(n, size, dtype=spec.dtype, device=spec.device, generator=generator)
-        return torch.randint(n, size, device=spec.device, generator=generator).to(spec.dtype)
+            return integers(n, size, spec.device, generator, spec.dtype)
+        return integers(n, size, spec.device, generator).to(spec.dtype)
 
 
 class _OneHotLayout(Plan):
@@ -102,7 +103,7 @@ class OneHotPlan(_OneHotLayout):
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         size, mask = shape + self.size, self.spec.mask
         if mask is None:
-            index = torch.randint(self.n, size, device=self.device, generator=generator)
+            index = integers(self.n, size, self.device, generator)
         else:
             index = draw_allowed(mask, self.n, size, generator)
         if self.table is None:
@@ -127,16 +128,13 @@ class _Variables:
             self.modulus >= _LARGEST_MODULUS or math.prod(shape) > _LARGEST_FUSED_BATCH
         ):
             return torch.stack(
-                [
-                    torch.randint(n, shape, device=self.device, generator=generator)
-                    for n in self.sizes
-                ],
+                [integers(n, shape, self.device, generator) for n in self.sizes],
                 -1,
             )
         # One call serves all variables: a uniform draw below a multiple of n is uniform modulo n.
         # With the variables first, it even takes the random numbers in the order of the loop.
         size = (len(self.sizes), *shape)
-        index = torch.randint(self.modulus, size, device=self.device, generator=generator)
+        index = integers(self.modulus, size, self.device, generator)
         if shape:
             index = index.movedim(0, -1)
         return index if self.divisors is None else index.remainder_(self.divisors)
@@ -189,7 +187,7 @@ class MultiCategoricalPlan(Plan):
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         spec = self.spec
         if spec.mask is not None:
-            sizes = shared_sizes(self.nvec)
+            sizes = shared_sizes(spec)
             if sizes is None:
                 raise SpecError("A mask needs the same nvec in every row. Stack one spec per row.")
             size = shape + self.size[:-1]

@@ -47,7 +47,7 @@ def as_one_hot(spec: Any, value: Any) -> Any:
         return value
     _require_tensor(value)
     if kind is MultiCategorical:
-        index, sizes = with_variable_dim(spec, value), shared_sizes(spec.nvec)
+        index, sizes = with_variable_dim(spec, value), shared_sizes(spec)
         if index.shape[-1:] != spec.shape[-1:]:
             check_leaf(spec, value.to(spec.dtype))
         if sizes is None:  # the rows have codes of different lengths

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlnb.specs._errors import SpecError
+from rlnb.specs._noise import integers, uniform
 from rlnb.specs._plan import Generator, Shape
 
 __all__ = ["draw_allowed", "split_mask"]
@@ -24,7 +25,7 @@ def draw_allowed(mask: Tensor, n: int, size: Shape, generator: Generator) -> Ten
         allowed = row.nonzero()
         if not allowed.numel():
             raise _allows_nothing("")
-        pick = torch.randint(allowed.numel(), size, device=mask.device, generator=generator)
+        pick = integers(allowed.numel(), size, mask.device, generator)
         return allowed.take(pick)
     # List the allowed categories of all rows end to end; each row picks within its own stretch.
     allowed = mask.nonzero()[:, -1]
@@ -32,7 +33,7 @@ def draw_allowed(mask: Tensor, n: int, size: Shape, generator: Generator) -> Ten
     if not counts.all():
         raise _allows_nothing(f" in row {(counts == 0).nonzero()[0].tolist()}")
     starts = counts.flatten().cumsum(0).view_as(counts) - counts
-    u = torch.rand(size, dtype=torch.float64, device=mask.device, generator=generator)
+    u = uniform(size, torch.float64, mask.device, generator)
     return allowed.take(u.mul_(counts).long().add_(starts))
 
 

@@ -16,6 +16,7 @@ from torchrl.data.tensor_specs import (
 
 from rlnb._internals.specs import edit_count, stored_bounds
 from rlnb.specs._errors import SpecError
+from rlnb.specs._noise import normal, uniform
 from rlnb.specs._plan import COMMON_DTYPES, Generator, Plan, Shape, concrete, plans
 
 __all__ = ["HugeIntegerPlan", "IntegerPlan", "OpenRangePlan", "UnboundedPlan", "UniformPlan"]
@@ -35,8 +36,8 @@ class UnboundedPlan(Plan):
         size, dtype = (*shape, *concrete(spec.shape)), spec.dtype
         if dtype.is_floating_point:
             if dtype in COMMON_DTYPES:
-                return torch.randn(size, dtype=dtype, device=spec.device, generator=generator)
-            return torch.randn(size, device=spec.device, generator=generator).to(dtype)
+                return normal(size, dtype, spec.device, generator)
+            return normal(size, torch.float32, spec.device, generator).to(dtype)
         if dtype in COMMON_DTYPES:
             return torch.empty(size, dtype=dtype, device=spec.device).random_(generator=generator)
         bits = torch.empty(size, dtype=torch.int64, device=spec.device)
@@ -120,7 +121,7 @@ class UniformPlan(_BoundedPlan):
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         size = shape + self.size
-        u = torch.rand(size, dtype=self.working, device=self.device, generator=generator)
+        u = uniform(size, self.working, self.device, generator)
         u.mul_(self.width).add_(self.low)
         return u if self.working is self.dtype else u.to(self.dtype)
 
@@ -159,7 +160,7 @@ class OpenRangePlan(_BoundedPlan):
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         size = shape + self.size
-        u = torch.rand(size, dtype=self.working, device=self.device, generator=generator)
+        u = uniform(size, self.working, self.device, generator)
         value = (u * self.width).add_(self.start)
         if self.scale is not None:
             value.mul_(self.scale)
@@ -180,7 +181,7 @@ class IntegerPlan(_BoundedPlan):
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         size = shape + self.size
-        u = torch.rand(size, dtype=self.working, device=self.device, generator=generator)
+        u = uniform(size, self.working, self.device, generator)
         return u.mul_(self.count).long().add_(self.low).to(self.dtype)
 
 

@@ -1,0 +1,35 @@
+"""The three kinds of random numbers that the plans start from.
+
+torch.compile fails on a dynamic size together with ``generator=None``, so None is never passed on.
+"""
+
+import torch
+from torch import Tensor
+
+from rlnb.specs._plan import Generator, Shape
+
+__all__ = ["integers", "normal", "uniform"]
+
+_Device = torch.device | None
+
+
+def uniform(size: Shape, dtype: torch.dtype, device: _Device, generator: Generator) -> Tensor:
+    """Floats from [0, 1)."""
+    if generator is None:
+        return torch.rand(size, dtype=dtype, device=device)
+    return torch.rand(size, dtype=dtype, device=device, generator=generator)
+
+
+def normal(size: Shape, dtype: torch.dtype, device: _Device, generator: Generator) -> Tensor:
+    if generator is None:
+        return torch.randn(size, dtype=dtype, device=device)
+    return torch.randn(size, dtype=dtype, device=device, generator=generator)
+
+
+def integers(
+    n: int, size: Shape, device: _Device, generator: Generator, dtype: torch.dtype = torch.int64
+) -> Tensor:
+    """Integers from 0 to ``n - 1``."""
+    if generator is None:
+        return torch.randint(n, size, dtype=dtype, device=device)
+    return torch.randint(n, size, dtype=dtype, device=device, generator=generator)
