@@ -1,0 +1,191 @@
+"""Lesson 5, vmap: the naive map, the workloads and the exercises."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict, lazy_stack
+from tensordict.nn import TensorDictModule
+from torchrl.modules import MLP
+
+from rlnb._internals.batching import hide_dim, open_level, restore_dim
+from rlnb.batching import loop_map, vmap
+from rlnb.lab import Benchmark, Candidate, Exercise
+
+__all__ = [
+    "BENCHMARKS",
+    "EXERCISES",
+    "ensemble_candidates",
+    "gradient_exercise",
+    "hide_dim",
+    "identity_candidates",
+    "naive_map",
+    "open_level",
+    "pairs_exercise",
+    "restore_dim",
+    "shape_exercise",
+]
+
+Device = torch.device | str
+
+
+def naive_map(func: Callable[..., Any], data: TensorDict) -> Any:
+    return torch.stack([func(row) for row in data.unbind(0)])
+
+
+def _candidates(func: Callable[..., Any], data: Any) -> dict[str, Any]:
+    theirs, ours = torch.vmap(func), vmap(func)  # tensordict teaches torch.vmap its containers
+    return {
+        "naive": lambda: naive_map(func, data),
+        "torchrl": lambda: theirs(data),
+        "rlnb": lambda: ours(data),
+    }
+
+
+def _rows(leaves: int, rows: int = 8, device: Device = "cpu") -> TensorDict:
+    return TensorDict({f"x{i}": torch.randn(rows, 4, device=device) for i in range(leaves)}, [rows])
+
+
+def identity_candidates(
+    leaves: int = 4, device: Device = "cpu", locked: bool = False
+) -> dict[str, Any]:
+    """Maps of a function that does nothing. The floor is functorch's part, with no container."""
+    data = _rows(leaves, device=device)
+    tensors, size = dict(data.items()), len(data)
+
+    def primitives() -> dict[str, torch.Tensor]:
+        with open_level(size, "error") as level:
+            return {
+                key: restore_dim(hide_dim(tensor, 0, level), 0, level, size)
+                for key, tensor in tensors.items()
+            }
+
+    contenders = _candidates(lambda row: row, data.lock_() if locked else data)
+    return {**contenders, "floor": Candidate(primitives, check=False)}
+
+
+def ensemble_candidates(
+    members: int = 8, width: int = 32, batch: int = 32, device: Device = "cpu"
+) -> dict[str, Any]:
+    """Critics with one hidden layer, on one batch. The floor is the same algebra, hand-batched."""
+    hidden = torch.randn(members, width, width, device=device) / width**0.5
+    output = torch.randn(members, width, 1, device=device) / width**0.5
+    obs = torch.randn(batch, width, device=device)
+
+    def critic(weights: TensorDict) -> torch.Tensor:
+        return torch.relu(obs @ weights["hidden"]) @ weights["output"]
+
+    weights = TensorDict(hidden=hidden, output=output, batch_size=[members])
+    return {
+        **_candidates(critic, weights),
+        "floor": lambda: torch.bmm(torch.bmm(obs.expand(members, -1, -1), hidden).relu(), output),
+    }
+
+
+def _module_ensemble() -> dict[str, Any]:
+    critics = [TensorDictModule(MLP(8, 1, num_cells=[64, 64]), ["obs"], ["q"]) for _ in range(4)]
+    data = TensorDict(obs=torch.randn(64, 8), batch_size=[64])
+
+    def critic(parameters: TensorDict) -> TensorDict:
+        with parameters.to_module(critics[0], preserve_module_state=False):
+            return critics[0](data.copy())
+
+    return _candidates(critic, TensorDict.from_modules(*critics).lock_())
+
+
+def _one_key_of_a_lazy_stack() -> dict[str, Any]:
+    return _candidates(lambda row: row["x0"].sum(), lazy_stack(_rows(32).unbind(0)))
+
+
+def _loop() -> dict[str, Any]:
+    data, ours = _rows(4), loop_map(lambda row: row)
+    return {"naive": lambda: naive_map(lambda row: row, data), "rlnb": lambda: ours(data)}
+
+
+BENCHMARKS = [
+    Benchmark("vmap/identity-4", "vmap of the identity, 4 leaves", identity_candidates, target=2),
+    Benchmark(
+        "vmap/identity-64", "vmap of the identity, 64 leaves", partial(identity_candidates, 64)
+    ),
+    Benchmark(
+        "vmap/locked-64",
+        "vmap of the identity, 64 leaves, locked",
+        partial(identity_candidates, 64, locked=True),
+    ),
+    Benchmark(
+        "vmap/tensor", "vmap of sin, one tensor", lambda: _candidates(torch.sin, torch.ones(8))
+    ),
+    Benchmark("vmap/ensemble-32", "vmap over 8 critics of width 32", ensemble_candidates),
+    Benchmark(
+        "vmap/ensemble-512",
+        "vmap over 8 critics of width 512",
+        partial(ensemble_candidates, 8, 512),
+    ),
+    Benchmark("vmap/modules", "vmap over 4 MLP 64×2 modules, by to_module", _module_ensemble),
+    Benchmark(
+        "vmap/lazy-one-key", "vmap reading 1 of a lazy stack's 32 keys", _one_key_of_a_lazy_stack
+    ),
+    Benchmark("vmap/loop", "loop_map of the identity, against unbind and stack", _loop),
+]
+
+
+def mapped_shape(
+    batch_size: list[int], feature_size: list[int], in_dim: int, out_dim: int
+) -> list[int]:
+    row = list(batch_size)
+    size = row.pop(in_dim)
+    row.insert(out_dim % len(batch_size), size)  # -1 is the last *batch* dimension
+    return row + feature_size
+
+
+def _shape_cases() -> Iterator[tuple[list[int], list[int], int, int]]:
+    for batch in ([2, 3], [2, 3, 4]):
+        dims = [*range(len(batch)), *range(-len(batch), 0)]
+        for in_dim in dims:
+            for out_dim in dims:
+                yield list(batch), [7], in_dim, out_dim
+
+
+def all_pairs(q: Callable[..., torch.Tensor], states: TensorDict, actions: Any) -> torch.Tensor:
+    over_actions = vmap(q, in_dims=(None, 0))
+    return vmap(over_actions, in_dims=(0, None))(states, actions)
+
+
+def _pairs_cases() -> Iterator[tuple[TensorDict, torch.Tensor]]:
+    for states, actions in [(2, 2), (2, 3), (5, 1), (1, 4)]:
+        position, goal = torch.randn(2, states, 2)
+        yield TensorDict(position=position, goal=goal, batch_size=[states]), torch.randn(actions, 2)
+
+
+def _run_pairs(function: Callable[..., Any], states: Any, actions: Any) -> dict[str, Any]:
+    calls = 0
+
+    def q(state: TensorDict, action: torch.Tensor) -> torch.Tensor:
+        nonlocal calls
+        calls += 1
+        miss = state["position"] + action - state["goal"]
+        return -torch.dot(miss, miss)
+
+    return {"result": function(q, states, actions), "calls of q": calls}
+
+
+def gradient_norms(weight: torch.Tensor, batch: TensorDict) -> torch.Tensor:
+    def loss(weight: torch.Tensor, row: TensorDict) -> torch.Tensor:
+        return (row["obs"] @ weight - row["target"]) ** 2
+
+    return vmap(lambda row: torch.func.grad(loss)(weight, row).norm())(batch)
+
+
+def _gradient_cases() -> Iterator[tuple[torch.Tensor, TensorDict]]:
+    for rows, width in [(1, 2), (2, 2), (5, 3), (16, 4)]:
+        batch = TensorDict(
+            obs=torch.randn(rows, width), target=torch.randn(rows), batch_size=[rows]
+        )
+        yield torch.randn(width), batch
+
+
+shape_exercise = Exercise(mapped_shape, _shape_cases)
+pairs_exercise = Exercise(all_pairs, _pairs_cases, run=_run_pairs)
+gradient_exercise = Exercise(gradient_norms, _gradient_cases)
+EXERCISES = [shape_exercise, pairs_exercise, gradient_exercise]
