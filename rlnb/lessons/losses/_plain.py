@@ -1,0 +1,171 @@
+"""The same losses in plain PyTorch, on the weights of a TorchRL loss.
+
+Each comes in two forms. The naive one follows the textbook: critic by critic, an RNN step by step,
+a fresh pass for each term. The floor does the least arithmetic that gives the same gradients, and
+checks nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlnb.lessons.losses._networks import state_keys
+
+GAMMA = 0.99
+Batch = dict[str, Tensor]  # flat keys, such as "next.reward"
+PlainLoss = Callable[[Batch], dict[str, Tensor]]
+
+
+@dataclass
+class Weights:
+    """One network, or a stack of them along the first dimension."""
+
+    rnn: list[Tensor]
+    linear: list[Tensor]  # weight, bias, weight, bias...
+
+    @classmethod
+    def of(cls, params: TensorDictBase) -> Weights:
+        named = [(key[-1], tensor) for key, tensor in params.items(True, True)]
+        rnn = [tensor for name, tensor in named if name.endswith("_l0")]
+        return cls(rnn, [tensor for name, tensor in named if name in ("weight", "bias")])
+
+    def members(self) -> list[Weights]:
+        split = len(self.rnn)
+        rows = zip(*(tensor.unbind() for tensor in self.rnn + self.linear), strict=True)
+        return [Weights(list(row[:split]), list(row[split:])) for row in rows]
+
+    def detach(self) -> Weights:
+        return Weights([w.detach() for w in self.rnn], [w.detach() for w in self.linear])
+
+
+def mlp(weights: Weights, x: Tensor) -> Tensor:
+    for layer in range(0, len(weights.linear), 2):
+        x = F.linear(x.relu() if layer else x, *weights.linear[layer : layer + 2])
+    return x
+
+
+def stacked_mlp(weights: Weights, x: Tensor) -> Tensor:
+    """Every member at once, for `x` of shape [members or 1, batch, features]."""
+    x = x.expand(len(weights.linear[0]), -1, -1)
+    for layer in range(0, len(weights.linear), 2):
+        weight, bias = weights.linear[layer : layer + 2]
+        x = torch.baddbmm(bias.unsqueeze(1), x.relu() if layer else x, weight.mT)
+    return x
+
+
+def td_target(batch: Batch, next_value: Tensor) -> Tensor:
+    going_on = ~batch["next.terminated"].squeeze(-1)
+    return batch["next.reward"].squeeze(-1) + GAMMA * going_on * next_value
+
+
+def dqn(loss: Any) -> PlainLoss:
+    online = Weights.of(loss.value_network_params)
+    target = Weights.of(loss.target_value_network_params)
+
+    def run(batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            wanted = td_target(batch, mlp(target, batch["next.observation"]).amax(-1))
+        q = mlp(online, batch["observation"]).gather(-1, batch["action"].unsqueeze(-1))
+        return {"loss": F.mse_loss(q.squeeze(-1), wanted)}
+
+    return run
+
+
+def sac(loss: Any, naive: bool) -> PlainLoss:
+    actor, critics = Weights.of(loss.actor_network_params), Weights.of(loss.qvalue_network_params)
+    targets, frozen = Weights.of(loss.target_qvalue_network_params), critics.detach()
+    log_alpha, target_entropy = loss.log_alpha, loss.target_entropy
+
+    def act(observation: Tensor) -> tuple[Tensor, Tensor]:
+        loc, raw_scale = mlp(actor, observation).chunk(2, -1)
+        scale = F.softplus(raw_scale + math.log(math.expm1(0.99))) + 0.01
+        noise = torch.randn_like(loc)
+        drawn = loc + scale * noise
+        squash = 2 * (math.log(2) - drawn - F.softplus(-2 * drawn))
+        log_prob = -0.5 * (noise**2 + math.log(2 * math.pi)) - scale.log() - squash
+        return drawn.tanh(), log_prob.sum(-1)
+
+    def q(weights: Weights, observation: Tensor, action: Tensor) -> Tensor:
+        x = torch.cat([observation, action], -1)
+        if naive:
+            return torch.stack([mlp(member, x) for member in weights.members()]).squeeze(-1)
+        return stacked_mlp(weights, x).squeeze(-1)
+
+    def run(batch: Batch) -> dict[str, Tensor]:
+        observation, following = batch["observation"], batch["next.observation"]
+        with torch.no_grad():
+            alpha = log_alpha.exp()
+            action, log_prob = act(following)
+            wanted = td_target(batch, q(targets, following, action).amin(0) - alpha * log_prob)
+        taken = q(critics, observation, batch["action"])
+        action, log_prob = act(observation)
+        return {
+            "loss_qvalue": F.smooth_l1_loss(taken, wanted.expand_as(taken)) * len(taken),
+            "loss_actor": (alpha * log_prob - q(frozen, observation, action).min(0)[0]).mean(),
+            "loss_alpha": -log_alpha * (log_prob.detach().mean() + target_entropy),
+        }
+
+    return run
+
+
+def stepped_rnn(weights: list[Tensor], x: Tensor, states: list[Tensor], is_init: Tensor) -> Tensor:
+    """One step at a time. At a reset the stored state replaces the running one."""
+    state, outputs = [stored[:, 0, 0] for stored in states], []
+    for t, resets in enumerate(is_init.any(0).flatten().tolist()):
+        if resets:
+            pairs = zip(states, state, strict=True)
+            state = [torch.where(is_init[:, t], stored[:, t, 0], s) for stored, s in pairs]
+        if len(state) == 2:
+            state = list(torch.lstm_cell(x[:, t], state, *weights))
+        else:
+            state = [torch.gru_cell(x[:, t], state[0], *weights)]
+        outputs.append(state[0])
+    return torch.stack(outputs, 1)
+
+
+def fused_rnn(weights: list[Tensor], x: Tensor, states: list[Tensor], is_init: Tensor) -> Tensor:
+    """One kernel call. It ignores resets: the time of a batch without any is the floor."""
+    state = [stored[:, 0].transpose(0, 1).contiguous() for stored in states]
+    options = True, 1, 0.0, torch.is_grad_enabled(), False, True
+    if len(state) == 2:
+        return torch.lstm(x, state, weights, *options)[0]
+    return torch.gru(x, state[0], weights, *options)[0]
+
+
+def discrete_sac(loss: Any, cell: str, naive: bool) -> PlainLoss:
+    actor, critics = Weights.of(loss.actor_network_params), Weights.of(loss.qvalue_network_params)
+    targets = Weights.of(loss.target_qvalue_network_params).members()
+    log_alpha, target_entropy = loss.log_alpha, loss.target_entropy
+    rnn = stepped_rnn if naive else fused_rnn
+
+    def call(members: list[Weights], name: str, batch: Batch, under: str = "") -> Tensor:
+        states = [batch[under + key] for key in state_keys(name, cell)]
+        x, is_init = batch[under + "observation"], batch["is_init"]
+        return torch.stack([mlp(net, rnn(net.rnn, x, states, is_init)) for net in members])
+
+    def run(batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            alpha = log_alpha.exp()
+            log_pi = call([actor], "actor", batch, "next.")[0].log_softmax(-1)
+            soft_q = call(targets, "critic", batch, "next.").amin(0) - alpha * log_pi
+            wanted = td_target(batch, (log_pi.exp() * soft_q).sum(-1))
+        q = call(critics.members(), "critic", batch)
+        taken = q.take_along_dim(batch["action"][None, ..., None], -1).squeeze(-1)
+        judge = call(critics.detach().members(), "critic", batch) if naive else q.detach()
+        log_pi = call([actor], "actor", batch)[0].log_softmax(-1)
+        pi = log_pi.exp()
+        return {
+            "loss_qvalue": F.smooth_l1_loss(taken, wanted.expand_as(taken)) * len(taken),
+            "loss_actor": (pi * (alpha * log_pi - judge.amin(0))).sum(-1).mean(),
+            "loss_alpha": -log_alpha * ((pi * log_pi).detach().sum(-1).mean() + target_entropy),
+        }
+
+    return run

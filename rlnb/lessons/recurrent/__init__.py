@@ -1,0 +1,1 @@
+"""Workloads, benchmarks and exercises for the lesson on recurrent losses."""
