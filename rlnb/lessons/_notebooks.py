@@ -36,18 +36,23 @@ def refresh_notebook(path: Path) -> None:
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpecManager
     from nbclient import NotebookClient
+    from nbclient.exceptions import CellExecutionError
 
     notebook = nbformat.read(path, as_version=4)
     # With no folders to search, "python3" can only mean the interpreter that is running.
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    NotebookClient(
+    client = NotebookClient(
         notebook,
         km=kernel,
         record_timing=False,
         coalesce_streams=True,
         store_widget_state=False,  # a fresh clone then shows an explorer's picture
         resources={"metadata": {"path": str(path.parent)}},
-    ).execute(cleanup_kc=True)
+    )
+    try:
+        client.execute(cleanup_kc=True)
+    except CellExecutionError as error:
+        raise ValueError(f"{path} was left as it was. {error}") from None
     notebook.metadata.pop("widgets", None)
     notebook.metadata["language_info"] = {"name": "python"}
     nbformat.write(notebook, path)
