@@ -24,31 +24,53 @@ class Pairing(NamedTuple):
     registries: list[dict[str, Any]]
 
 
-def pair_loss(loss: Any) -> Pairing:
+def pair_loss(loss: nn.Module) -> Pairing:
     """Pair each ``target_<network>_params`` of a TorchRL loss with its ``<network>_params``."""
-    children = children_of(loss)
-    pairing = Pairing([], [children])
-    for name, target in children.items():
-        if target is None or not (name.startswith("target_") and name.endswith("_params")):
-            continue
-        source_name = name.removeprefix("target_")
-        source = children.get(source_name)
-        if source is None:
-            raise RuntimeError(f"The loss has {name} but no {source_name} for it to follow.")
-        fill_lazy_targets(loss, name)
-        # A trunk that is borrowed from the actor is stored as a buffer, to keep the critic's
-        # gradient out of it. Only the network itself still knows that it is a weight.
-        network = getattr(loss, source_name.removesuffix("_params"), None)
-        weights = _parameter_names(network) if isinstance(network, nn.Module) else ()
-        for pair in _match(source, target, weights, prefix=f"{name}."):
-            if pair.target.requires_grad:
-                raise RuntimeError(
-                    f"The target {pair.name!r} requires a gradient, so the loss would train it. "
-                    f"Call loss.{name}.requires_grad_(False)."
-                )
-            pairing.pairs.append(pair)
-        pairing.registries.extend(_registries(source, target))
+    pairing = Pairing([], [])
+    for path, holder in target_holders(loss):
+        children = children_of(holder)
+        pairing.registries.append(children)
+        for name in _target_names(holder):
+            pairing.pairs.extend(_pair_network(holder, name, path))
+            pairing.registries.extend(
+                _registries(children[name.removeprefix("target_")], children[name])
+            )
     return pairing
+
+
+def target_holders(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """``module`` and, if it has no targets of its own, its parts, as in DreamerV3 and TD-MPC2."""
+    yield path, module
+    if not _target_names(module):
+        for name, child in module.named_children():
+            if any(map(_target_names, child.modules())):
+                yield from target_holders(child, f"{path}{name}.")
+
+
+def _target_names(module: nn.Module) -> list[str]:
+    return [
+        name
+        for name, child in children_of(module).items()
+        if child is not None and name.startswith("target_") and name.endswith("_params")
+    ]
+
+
+def _pair_network(holder: nn.Module, name: str, path: str) -> Iterator[Pair]:
+    children, source_name = children_of(holder), name.removeprefix("target_")
+    if children.get(source_name) is None:
+        raise RuntimeError(f"The loss has {path}{name} but no {source_name} for it to follow.")
+    fill_lazy_targets(holder, name)
+    # A trunk that is borrowed from the actor is stored as a buffer, to keep the critic's
+    # gradient out of it. Only the network itself still knows that it is a weight.
+    network = getattr(holder, source_name.removesuffix("_params"), None)
+    weights = _parameter_names(network) if isinstance(network, nn.Module) else ()
+    for pair in _match(children[source_name], children[name], weights, f"{path}{name}."):
+        if pair.target.requires_grad:
+            raise RuntimeError(
+                f"The target {pair.name!r} requires a gradient, so the loss would train it. "
+                f"Call loss.{path}{name}.requires_grad_(False)."
+            )
+        yield pair
 
 
 def pair_modules(source: nn.Module, target: nn.Module) -> Pairing:
@@ -106,7 +128,15 @@ def _match(
             )
         is_parameter = isinstance(leader, nn.Parameter) or name in weights
         is_continuous = follower.dtype.is_floating_point or follower.dtype.is_complex
-        yield Pair(prefix + name, leader, follower, is_parameter and is_continuous)
+        is_weight = is_parameter and is_continuous and not _is_infinite_constant(leader)
+        yield Pair(prefix + name, leader, follower, is_weight)
+
+
+def _is_infinite_constant(tensor: Tensor) -> bool:
+    """A mask of −∞ may be kept as a frozen parameter, and its average with itself is NaN."""
+    if tensor.requires_grad or tensor.is_meta or not has_address(tensor):
+        return False
+    return bool(tensor.isinf().any())
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

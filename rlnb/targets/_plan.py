@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from rlnb._internals.targets import foreach_copy_, foreach_lerp_
 from rlnb.targets._pairs import Pair, Pairing, distinct, has_address
+from rlnb.targets._precision import average_narrow, is_narrow
 
 Group = tuple[list[Tensor], list[Tensor]]  # targets, sources
 
@@ -28,32 +29,28 @@ class Plan:
     def __init__(self, pairing: Pairing) -> None:
         pairs = distinct(pairing.pairs)
         self.is_empty = not pairs
-        self.pairs = [
-            Pair(name, source.data, target.data, is_weight)
-            for name, source, target, is_weight in pairs
-            if not is_lazy(source)
-        ]
-        weights = [pair for pair in self.pairs if pair.is_weight]
-        buffers = [pair for pair in self.pairs if not pair.is_weight]
-        self._weights = _group([pair for pair in weights if not _needs_care(pair)])
-        self._careful_weights = [pair for pair in weights if _needs_care(pair)]
-        self._buffers = _group(buffers)
-        self._everything = _group(self.pairs)
+        self.pairs = [pair for pair in pairs if not is_lazy(pair.source)]
+        plain = [_aliased(pair) for pair in self.pairs if _is_plain(pair)]
+        self._weights = _group([pair for pair in plain if pair.is_weight])
+        self._buffers = _group([pair for pair in plain if not pair.is_weight])
+        self._unusual = [pair for pair in self.pairs if not _is_plain(pair)]
 
         # What is_current compares. Holding the old objects and their memory means that neither
         # can be reused for a new tensor, which would hide the change.
+        self._is_complete = len(self.pairs) == len(pairs)  # or a lazy layer has yet to run
         self._registries = [registry.values() for registry in pairing.registries if registry]
         self._empty_registries = [registry for registry in pairing.registries if not registry]
         self._members = list(_flatten(self._registries))
-        self._tensors = [tensor for pair in pairing.pairs for tensor in (pair.source, pair.target)]
-        self._can_watch = all(map(has_address, self._tensors))
-        self._addresses = list(map(_address, self._tensors)) if self._can_watch else []
+        tensors = _flatten((pair.source, pair.target) for pair in pairing.pairs)
+        self._tensors = list(filter(has_address, tensors))
+        self._memory = [tensor.data for tensor in self._tensors]
+        self._addresses = list(map(_address, self._tensors))
 
     def is_current(self) -> bool:
         """Whether the networks hold the same tensors, at the same addresses, as when planned."""
         members = [*_flatten(self._registries)]
         return (
-            self._can_watch
+            self._is_complete
             and len(members) == len(self._members)
             and all(map(is_, members, self._members))
             and not any(self._empty_registries)
@@ -66,47 +63,62 @@ class Plan:
             foreach_lerp_(targets, sources, tau)
         for targets, sources in self._buffers:
             foreach_copy_(targets, sources)
-        for pair in self._careful_weights:
-            _average_carefully(pair, tau, precise)
+        if self._unusual:
+            self._average_one_by_one(tau, precise)
 
     def copy(self) -> None:
         """target ← source."""
-        for targets, sources in self._everything:
+        for targets, sources in (*self._weights, *self._buffers):
             foreach_copy_(targets, sources)
+        if self._unusual:
+            self._copy_one_by_one()
+
+    @torch.no_grad()
+    def _average_one_by_one(self, tau: float, precise: dict[str, Tensor]) -> None:
+        for pair in self._unusual:
+            _, source, target, is_weight = _aliased(pair)
+            if not is_weight:
+                target.copy_(source)
+            elif is_narrow(target):
+                average_narrow(pair.name, source, target, tau, precise)
+            else:
+                target.lerp_(source.to(target), tau)
+
+    @torch.no_grad()
+    def _copy_one_by_one(self) -> None:
+        for _, source, target, _ in map(_aliased, self._unusual):
+            target.copy_(source)
 
 
-def is_narrow(tensor: Tensor) -> bool:
-    """Whether a float has so few digits that a small step would round to nothing."""
-    return tensor.is_floating_point() and tensor.element_size() < 4
+def _is_plain(pair: Pair) -> bool:
+    """Whether a foreach call gives the right answer for this pair."""
+    _, source, target, is_weight = pair
+    return (
+        has_address(source)
+        and has_address(target)
+        and source.device == target.device
+        and source.dtype == target.dtype
+        and not (is_weight and is_narrow(target))
+    )
 
 
-def _needs_care(pair: Pair) -> bool:
-    source, target = pair.source, pair.target
-    return is_narrow(target) or source.dtype != target.dtype or source.device != target.device
+def _aliased(pair: Pair) -> Pair:
+    """The pair as tensors that share its memory and are safe to write to."""
+    name, source, target, is_weight = pair
+    if not (has_address(source) and has_address(target)):
+        return pair  # a write to the alias of a sparse tensor would not reach the original
+    source, target = source.data, target.data
+    if 0 in target.stride():  # an expanded tensor stores one slice, and refuses repeated writes
+        once = tuple(slice(None if stride else 1) for stride in target.stride())
+        source, target = source[once], target[once]
+    return Pair(name, source, target, is_weight)
 
 
 def _group(pairs: list[Pair]) -> list[Group]:
     """A foreach call fuses its work only if all of its tensors share a device and a dtype."""
     groups: defaultdict[object, Group] = defaultdict(lambda: ([], []))
     for _, source, target, _ in pairs:
-        targets, sources = groups[type(target), target.device, target.dtype]
+        targets, sources = groups[target.device, target.dtype]
         targets.append(target)
         sources.append(source)
     return list(groups.values())
-
-
-def _average_carefully(pair: Pair, tau: float, precise: dict[str, Tensor]) -> None:
-    """Average across dtypes and devices. A narrow target is the rounding of a float32 average."""
-    name, source, target, _ = pair
-    if not is_narrow(target):
-        target.lerp_(source.to(target), tau)
-        return
-    average = precise.get(name)
-    if average is None or average.shape != target.shape or average.device != target.device:
-        start = target if average is None or average.shape != target.shape else average
-        with torch.inference_mode(False):  # the copy outlives this call
-            average = precise[name] = start.to(target.device, torch.float32, copy=True)
-    # Where the target is not the rounded average, someone else has written to it, as loading a
-    # checkpoint does. Their value wins.
-    torch.where(average.to(target.dtype) == target, average, target, out=average)
-    target.copy_(average.lerp_(source.to(average), tau))

@@ -12,8 +12,9 @@ from torchrl import objectives
 from torchrl.objectives.utils import TargetNetUpdater
 
 from rlnb._internals.targets import TORCHRL_STEP_HOOK, mark_updated
-from rlnb.targets._pairs import pair_loss, pair_modules
-from rlnb.targets._plan import Plan, is_narrow
+from rlnb.targets._pairs import pair_loss, pair_modules, target_holders
+from rlnb.targets._plan import Plan
+from rlnb.targets._precision import float32_copy, is_narrow
 
 
 class Updater(TargetNetUpdater):
@@ -40,7 +41,9 @@ class Updater(TargetNetUpdater):
         if sync:
             plan.copy()
         if loss_module is not None:
-            mark_updated(loss_module)
+            for _, holder in target_holders(loss_module):
+                if isinstance(holder, objectives.LossModule):
+                    mark_updated(holder)
         self.initialized = True
 
     def __init_subclass__(cls) -> None:
@@ -160,7 +163,7 @@ class SoftUpdate(Updater, objectives.SoftUpdate):
                     f"The state holds {name!r} of shape {list(average.shape)}, but there is no "
                     "such half-precision target. Build and cast the networks as they were saved."
                 )
-        self._precise = {name: x.to(torch.float32, copy=True) for name, x in saved.items()}
+        self._precise = {name: float32_copy(x, x.device) for name, x in saved.items()}
 
     def _narrow_shapes(self) -> dict[str, torch.Size]:
         pairs = self._current_plan().pairs
