@@ -1,8 +1,9 @@
-"""Tell a batch of sequences from a batch of shuffled transitions."""
+"""Tell a batch of sequences from shuffled transitions, and from slices that are not marked."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -18,31 +19,45 @@ TRAJECTORY_KEYS = (("collector", "traj_ids"), ("traj_ids",))
 
 
 def broken_by(batch: TensorDictBase, layout: Layout, inputs: Iterable[Path]) -> Path | None:
-    """A key that shows most neighbours within a sequence not to be consecutive steps, if any."""
-    followers = np.flatnonzero(layout.times)
-    if not len(followers):
+    """A key that shows neighbours within a sequence not to be consecutive steps, if any."""
+    if len(layout) == layout.size:
         return None
-    after = followers[np.linspace(0, len(followers) - 1, min(PAIRS, len(followers)), dtype=int)]
-    earlier, later = layout.index(after - 1), layout.index(after)
-    pairs = [(key, key) for key in TRAJECTORY_KEYS]
-    if "steps_to_next_obs" not in batch:  # an n-step batch looks further ahead
-        pairs += [(("next", *key), key) for key in inputs]
-    for ending_key, key in pairs:
-        ending, beginning = batch.get(ending_key, None), batch.get(key, None)
-        if not (isinstance(ending, Tensor) and isinstance(beginning, Tensor)):
-            continue
-        if ending.shape != beginning.shape:
-            continue
-        ending = _steps(ending, earlier, batch.ndim)
-        beginning = _steps(beginning, later, batch.ndim)
-        if torch.equal(ending, beginning):
-            continue
-        # NaN stands for an observation that was not kept.
-        differs = (ending != beginning) & ~ending.isnan()
-        if 2 * int(differs.reshape(len(after), -1).any(1).sum()) > len(after):
+    for key in TRAJECTORY_KEYS:
+        if _changes_within_a_sequence(batch.get(key, None), layout):
+            return key
+    if batch.get("steps_to_next_obs", None) is not None:  # an n-step batch looks further ahead
+        return None
+    for key in inputs:
+        if _mostly_jumps(batch.get(("next", *key), None), batch.get(key, None), batch.ndim, layout):
             return key
     return None
 
 
-def _steps(tensor: Tensor, numbers: Tensor, batch_dims: int) -> Tensor:
-    return tensor.detach().flatten(0, batch_dims - 1)[numbers]
+def _changes_within_a_sequence(ids: object, layout: Layout) -> bool:
+    if not isinstance(ids, Tensor) or ids.numel() != layout.size:
+        return False
+    flat = ids.cpu().numpy().reshape(-1)
+    return bool((flat != np.repeat(flat[layout.starts], layout.lengths)).any())
+
+
+def _mostly_jumps(ending: object, beginning: object, batch_dims: int, layout: Layout) -> bool:
+    """Whether most steps begin with another value than the step before them ended on."""
+    if not (isinstance(ending, Tensor) and isinstance(beginning, Tensor)):
+        return False
+    if ending.shape != beginning.shape:
+        return False
+    earlier, later = _neighbours(layout)
+    ended = ending.flatten(0, batch_dims - 1).index_select(0, earlier)
+    began = beginning.flatten(0, batch_dims - 1).index_select(0, later)
+    if torch.equal(ended, began):
+        return False
+    differs = (ended != began) & ~ended.isnan()  # NaN stands for an observation that was not kept
+    return 2 * int(differs.reshape(len(later), -1).any(1).sum()) > len(later)
+
+
+@lru_cache(maxsize=1)
+def _neighbours(layout: Layout) -> tuple[Tensor, Tensor]:
+    """Some pairs of consecutive steps, spread over the batch."""
+    followers = np.flatnonzero(layout.times)
+    later = followers[:: max(1, len(followers) // PAIRS)]
+    return layout.index(later - 1), layout.index(later)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 
 # One more call of a fused kernel costs about as much as this many steps of padding.
 CALL_COST = 256
+# Stored states decide which sequences open a lane, so a layout that recurs needs ever new plans.
+MOST_PLANS = 8
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,12 @@ class Layout:
         self.length = int(self.lengths[0]) if (self.lengths == self.lengths[0]).all() else None
         self._plans: dict[bytes, Plan] = {}
 
-    @classmethod
-    def of(cls, is_init: Tensor, steps: int) -> Layout:
+    @staticmethod
+    def of(is_init: Tensor, steps: int) -> Layout:
         """A sequence starts wherever `is_init` is set, and in each row of `steps` steps."""
         flags = is_init.cpu().numpy().astype(bool).reshape(-1)
         flags[::steps] = True
-        return cls(np.flatnonzero(flags), len(flags), is_init.device)
+        return _layout_of(flags.tobytes(), is_init.device, torch.is_inference_mode_enabled())
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -70,6 +72,8 @@ class Layout:
         """Arrange the sequences. Those marked in `opens_lane` must come first in their lanes."""
         key = opens_lane.tobytes()
         if key not in self._plans:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans = {}
             self._plans[key] = self._arrange(opens_lane)
         return self._plans[key]
 
@@ -105,6 +109,15 @@ class Layout:
             self.index(step_of_cell),
             shares_lanes=len(openers) < len(self),
         )
+
+
+@lru_cache(maxsize=4)
+def _layout_of(flags: bytes, device: torch.device, inference: bool) -> Layout:
+    """The networks of a loss meet the same layout, and batches of whole episodes repeat it.
+
+    Autograd cannot use index tensors made in inference mode, so those layouts are kept apart.
+    """
+    return Layout(np.flatnonzero(np.frombuffer(flags, bool)), len(flags), device)
 
 
 def _fill_lanes(

@@ -94,7 +94,7 @@ class Recurrence:
         if locked:
             batch = batch.copy()
         session = Session(batch, undo, partial(self._may_unroll, batch))
-        self._check_order(batch, session.layout(batch))
+        self._check_order(batch, Layout.of(batch.get("is_init"), batch.shape[-1]))
         session.mark_batch([module for module in places if _lacks_next_state(batch, module)])
         for readers in places.values():
             session.take_over(readers)
@@ -138,10 +138,11 @@ class Recurrence:
         if key is not None:
             self._warn_once(
                 "order",
-                "The batch looks like shuffled transitions: along its last dimension, "
-                f"{_name(key)} does not go on from one step to the next. A recurrent network "
-                "reads that dimension as time. Sample whole sequences, for example with "
-                "SliceSampler, or pass batch.unsqueeze(-1) to start each step from a stored state.",
+                "The batch looks like shuffled transitions or unmarked slices: along its last "
+                f"dimension, {_name(key)} does not go on from one step to the next. A recurrent "
+                'network reads that dimension as time. Sample sequences and set "is_init" where '
+                "each starts, as SliceSampler does in a TensorDictReplayBuffer; or pass "
+                "batch.unsqueeze(-1) to start each step from a stored state.",
             )
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -51,11 +51,14 @@ class Sequences:
 
     def unrolled(self, network: nn.Module) -> Unrolled | None:
         """How to run `network` over o₀…o_T, or None if it is to run on "next" alone."""
-        return self._unrolled if self._unrolls(network) else None
+        if not self._unrolls(network):
+            return None
+        return _unrolled(self.root, self.next, self._batch.batch_size)
 
-    @cached_property
-    def _unrolled(self) -> Unrolled:
-        return Unrolled(self.root, self.next, self._batch.batch_size)
+
+@lru_cache(maxsize=1)
+def _unrolled(root: Layout, following: Layout, shape: torch.Size) -> Unrolled:
+    return Unrolled(root, following, shape)
 
 
 class Unrolled:

@@ -31,14 +31,8 @@ class Session:
         self, batch: TensorDictBase, undo: ExitStack, unrolls: Callable[[Reader], bool]
     ) -> None:
         self._batch, self._undo, self._unrolls = batch, undo, unrolls
-        self._layouts: dict[tuple[int, bytes], Layout] = {}
         self._last_state: dict[RecurrentModule, State | None] = {}
         self._overwritten: dict[Tensor, Tensor] = {}
-
-    def layout(self, tensordict: TensorDictBase) -> Layout:
-        """The layout of `tensordict`. An earlier one that is the same has its plans already."""
-        layout = Layout.of(tensordict["is_init"], tensordict.shape[-1])
-        return self._layouts.setdefault((layout.size, layout.starts.tobytes()), layout)
 
     def mark_batch(self, unstored: Iterable[RecurrentModule]) -> None:
         """Bound the "next" sequences by the root's, and put in the placeholders."""
@@ -105,8 +99,8 @@ class Session:
         if fused and module.recurrent_mode and module not in self._last_state and x.numel():
             core = core_of(module)
             weights = [getattr(core, name) for name in flat_weight_names(core)]
-            y = run_rnn(module, weights, x, self.layout(tensordict), state)
-            return tensordict.set(module.out_keys[0], y)
+            layout = Layout.of(tensordict["is_init"], tensordict.shape[-1])
+            return tensordict.set(module.out_keys[0], run_rnn(module, weights, x, layout, state))
 
         inputs = dict(zip(keys, state, strict=False))
         inputs.update({module.in_keys[0]: x, "is_init": tensordict["is_init"]})

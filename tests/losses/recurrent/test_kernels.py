@@ -67,6 +67,7 @@ def test_values_and_gradients_match_torchrl(
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_layout, "CALL_COST", call_cost)
+        _layout._layout_of.cache_clear()
         is_init = torch.rand(*shape, 1) < resets
         assert_same_as_stock(module, torch.randn(*shape, HIDDEN), is_init, state)
 
@@ -141,6 +142,13 @@ def test_padding_is_in_proportion_to_the_real_steps(lengths, seed):
     plan = layout.plan(np.random.default_rng(seed).random(len(lengths)) < seed / 99)
     assert len(plan.step_of_cell) <= 2 * (layout.size + len(layout) + _layout.CALL_COST)
     assert torch.equal(plan.step_of_cell[plan.cell_of_step], torch.arange(layout.size))
+
+
+def test_a_layout_that_recurs_keeps_few_plans():
+    layout = Layout.of(marks("x.x..x.x.xx.x.."), 15)
+    for _ in range(100):
+        layout.plan(torch.rand(len(layout)).numpy() < 0.5)
+    assert len(layout._plans) <= _layout.MOST_PLANS
 
 
 def test_only_what_the_kernel_reproduces_is_fusable():

@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torch.testing import assert_close
 from torchrl.modules import set_recurrent_mode
 
-from rlnb.losses.recurrent import Layout, Recurrence, run_rnn, weight_names
+from rlnb.losses.recurrent import Layout, Recurrence, _layout, run_rnn, weight_names
 from tests.losses.recurrent.reference import (
     FEATURES,
     HIDDEN,
@@ -198,9 +198,21 @@ def test_outside_recurrent_mode_nothing_changes():
 def test_the_layout_is_planned_once_for_all_networks(path, monkeypatch):
     plans, arrange = [], Layout._arrange
     monkeypatch.setattr(Layout, "_arrange", lambda *args: plans.append(1) or arrange(*args))
+    _layout._layout_of.cache_clear()
     net = network()
     path(net, store_states(net, batch_of(RAGGED)))
     assert len(plans) == 1
+
+
+@pytest.mark.parametrize("path", [general, lean])
+def test_training_can_follow_a_call_in_inference_mode(path):
+    _layout._layout_of.cache_clear()
+    net, batch = network(), batch_of(RAGGED)
+    with torch.inference_mode():
+        expected = path(net, batch)
+    actual = path(net, batch)
+    sum(actual).sum().backward()
+    assert_close(actual, expected)
 
 
 def test_an_rnn_that_reads_the_action_gets_one_warning():
