@@ -4,7 +4,6 @@ A domain check reads every element, and on an accelerator it waits for the devic
 than the conversion, so it runs only when asked for.
 """
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from torchrl.data import (
     TensorSpec,
 )
 
-from rlnb._internals.specs import choices_of, members_of, specs_of
+from rlnb._internals.specs import check_setting, choices_of, members_of, specs_of
 from rlnb.specs._checks import check_leaf
 from rlnb.specs._containers import stack_values
 from rlnb.specs._errors import OutOfSpecError, SpecError, not_a_spec
@@ -60,8 +59,8 @@ def to_categorical(spec: TensorSpec, value: Any, safe: bool | None = None) -> An
 
 
 def _checks_by_default() -> bool:
-    setting = os.environ.get("CHECK_SPEC_ENCODE", "0")
-    if setting in ("0", "False", "false"):
+    setting = check_setting()
+    if setting in (None, "0", "False", "false"):
         return False
     if setting in ("1", "True", "true"):
         return True
@@ -160,7 +159,7 @@ def _convert_members(conversion: _Conversion, spec: Any, value: Any, safe: bool)
     members = members_of(spec)
     if not isinstance(value, Tensor) and not is_tensor_collection(value):
         raise TypeError(f"A stack's value is a tensor or TensorDict, not {type(value).__name__}.")
-    if conversion is _NUMPY and not safe and _is_one_array(members, value):
+    if conversion is _NUMPY and not safe and _needs_no_splitting(members, value):
         return as_array(None, value)
     dim = value.ndim - len(members[0].shape) - 1 + spec.dim
     parts = value.unbind(dim) if dim >= spec.dim else ()
@@ -176,11 +175,21 @@ def _convert_members(conversion: _Conversion, spec: Any, value: Any, safe: bool)
     return conversion.stack(converted, dim)
 
 
-def _is_one_array(members: Sequence[Any], value: Any) -> bool:
+def _needs_no_splitting(members: Sequence[Any], value: Any) -> bool:
+    """Whether ``value`` is dense, and every member would hand its share to NumPy unchanged."""
+    if type(value) is TensorDict:
+        if not all(
+            type(member) is Composite and is_stock(member, "to_numpy") for member in members
+        ):
+            return False
+        return all(
+            _needs_no_splitting([specs_of(member).get(key) for member in members], entry)
+            for key, entry in value.items()
+        )
     if not isinstance(value, Tensor) or value.is_nested:
         return False
     return all(
-        is_stock(member, "to_numpy") and type(member) not in (OneHot, MultiOneHot, Stacked)
+        is_stock(member, "to_numpy") and type(member) not in (OneHot, MultiOneHot, *_CONTAINERS)
         for member in members
     )
 

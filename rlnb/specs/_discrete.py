@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _LONGEST_TABLE = 64  # past this many categories, writing one entry beats copying a row
-_LARGEST_FUSED_BATCH = 512  # past this many samples, a remainder costs more than a call
+_LARGEST_FUSED_BATCH = 128  # past this many samples, a remainder costs more than a call
 _LARGEST_MODULUS = 2**28  # below this, torch.randint spends 32 random bits on a value
 
 
@@ -82,7 +82,9 @@ class _OneHotLayout(Plan):
         """Zeros, with a one at each of the ``positions`` along the last dimension."""
         size = (*positions.shape[:-1], self.shape[-1])
         native = self.dtype in COMMON_DTYPES
-        zeros = torch.zeros(size, dtype=self.dtype if native else torch.bool, device=self.device)
+        zeros = torch.zeros(
+            size=size, dtype=self.dtype if native else torch.bool, device=self.device
+        )
         zeros.scatter_(-1, positions, 1)
         return zeros if native else zeros.to(self.dtype)
 
@@ -114,23 +116,20 @@ class OneHotPlan(_OneHotLayout):
 class _Variables:
     """Independent indices, the i-th below ``sizes[i]``, for each sample."""
 
-    def __init__(self, sizes: Sequence[int], device: torch.device | None) -> None:
-        if min(sizes, default=0) < 1:
+    def __init__(self, sizes: list[int], as_tensor: Tensor) -> None:
+        if not sizes or min(sizes) < 1:
             raise _no_categories()
-        self.sizes, self.device = sizes, device
+        self.sizes, self.device = sizes, as_tensor.device
         distinct = set(sizes)
         self.modulus = math.lcm(*distinct)
-        self.divisors = torch.tensor(sizes, device=device) if len(distinct) > 1 else None
+        self.divisors = as_tensor if len(distinct) > 1 else None
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         """Indices of shape ``(*shape, len(sizes))``; the memory layout is not specified."""
         if self.divisors is not None and (
             self.modulus >= _LARGEST_MODULUS or math.prod(shape) > _LARGEST_FUSED_BATCH
         ):
-            return torch.stack(
-                [integers(n, shape, self.device, generator) for n in self.sizes],
-                -1,
-            )
+            return torch.stack([integers(n, shape, self.device, generator) for n in self.sizes], -1)
         # One call serves all variables: a uniform draw below a multiple of n is uniform modulo n.
         # With the variables first, it even takes the random numbers in the order of the loop.
         size = (len(self.sizes), *shape)
@@ -154,7 +153,7 @@ class MultiOneHotPlan(_OneHotLayout):
     def __init__(self, spec: Any) -> None:
         super().__init__(spec)
         self.sizes = [box.n for box in self.space.boxes]
-        self.variables = _Variables(self.sizes, self.device)
+        self.variables = _Variables(self.sizes, torch.tensor(self.sizes, device=self.device))
         self.starts = torch.tensor([0, *accumulate(self.sizes[:-1])], device=self.device)
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
@@ -174,11 +173,14 @@ class MultiCategoricalPlan(Plan):
         self.size = tuple(concrete(self.shape))
         # TorchRL drops the only dimension of a lone variable, unless it is masked.
         self.regular = self.size != (1,)
-        sizes = self.nvec if len(self.size) == 1 else self.nvec.expand(self.size)
-        # TorchRL draws with the last dimension outermost. The same order gives the same values.
-        self.backwards = tuple(reversed(range(len(self.size))))
-        flat = sizes if len(self.size) == 1 else sizes.permute(self.backwards).flatten()
-        self.variables = _Variables(flat.tolist(), self.device)
+        sizes = self.nvec
+        if len(self.size) > 1:
+            # TorchRL draws with the last dimension outermost. The same order gives the same values.
+            self.backwards = tuple(reversed(range(len(self.size))))
+            sizes = sizes.expand(self.size).permute(self.backwards).flatten()
+        if sizes.dtype is not torch.int64 or sizes.device != self.device:
+            sizes = sizes.to(self.device, torch.int64)
+        self.variables = _Variables(sizes.tolist(), sizes)
 
     def is_current(self) -> bool:
         spec = self.spec
@@ -198,4 +200,5 @@ class MultiCategoricalPlan(Plan):
             index = index.reshape(shape + self.size[::-1]).permute(order)
         elif self.shape == (1,) and spec.remove_singleton:
             index = index.squeeze(-1)
-        return index.contiguous().to(spec.dtype)
+        index = index.contiguous()
+        return index if spec.dtype is torch.int64 else index.to(spec.dtype)

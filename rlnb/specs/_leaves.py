@@ -26,13 +26,13 @@ def as_indices(spec: Any, value: Any) -> Any:
     if kind is not OneHot and kind is not MultiOneHot:
         return value
     _require_tensor(value)
-    if value.shape[-1:] != spec.shape[-1:]:
+    if not value.ndim or value.shape[-1] != spec.shape[-1]:
         raise OutOfSpecError(
             f"One-hot codes of this spec end in a dimension of size {spec.shape[-1]}, "
             f"but the value has shape {tuple(value.shape)}."
         )
     if value.dtype is torch.bool:
-        value = value.view(torch.uint8)  # argmax refuses booleans; a view copies nothing
+        value = value.view(dtype=torch.uint8)  # argmax refuses booleans; a view copies nothing
     elif value.dtype not in COMMON_DTYPES:
         value = value.float()
     if kind is OneHot:
@@ -56,8 +56,8 @@ def as_one_hot(spec: Any, value: Any) -> Any:
             return stack_values([as_one_hot(*row) for row in rows], dim)
     else:
         index, sizes = value.unsqueeze(-1), [category_count(spec)]
-    index = index.long()
-    codes = torch.zeros((*index.shape[:-1], sum(sizes)), dtype=torch.bool, device=value.device)
+    index, size = index.long(), (*index.shape[:-1], sum(sizes))
+    codes = torch.zeros(size=size, dtype=torch.bool, device=value.device)
     try:
         if len(sizes) == 1:
             return codes.scatter_(-1, index, 1)

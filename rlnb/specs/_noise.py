@@ -1,6 +1,7 @@
 """The three kinds of random numbers that the plans start from.
 
 torch.compile fails on a dynamic size together with ``generator=None``, so None is never passed on.
+Sizes go by keyword, which spares torch the work of telling ``rand((2, 3))`` from ``rand(2, 3)``.
 """
 
 import torch
@@ -16,14 +17,14 @@ _Device = torch.device | None
 def uniform(size: Shape, dtype: torch.dtype, device: _Device, generator: Generator) -> Tensor:
     """Floats from [0, 1)."""
     if generator is None:
-        return torch.rand(size, dtype=dtype, device=device)
-    return torch.rand(size, dtype=dtype, device=device, generator=generator)
+        return torch.rand(size=size, dtype=dtype, device=device)
+    return torch.rand(size=size, dtype=dtype, device=device, generator=generator)
 
 
 def normal(size: Shape, dtype: torch.dtype, device: _Device, generator: Generator) -> Tensor:
     if generator is None:
-        return torch.randn(size, dtype=dtype, device=device)
-    return torch.randn(size, dtype=dtype, device=device, generator=generator)
+        return torch.randn(size=size, dtype=dtype, device=device)
+    return torch.randn(size=size, dtype=dtype, device=device, generator=generator)
 
 
 def integers(
@@ -31,5 +32,5 @@ def integers(
 ) -> Tensor:
     """Integers from 0 to ``n - 1``."""
     if generator is None:
-        return torch.randint(n, size, dtype=dtype, device=device)
-    return torch.randint(n, size, dtype=dtype, device=device, generator=generator)
+        return torch.randint(n, size=size, dtype=dtype, device=device)
+    return torch.randint(n, size=size, dtype=dtype, device=device, generator=generator)

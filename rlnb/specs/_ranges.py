@@ -19,7 +19,7 @@ from rlnb.specs._errors import SpecError
 from rlnb.specs._noise import normal, uniform
 from rlnb.specs._plan import COMMON_DTYPES, Generator, Plan, Shape, concrete, plans
 
-__all__ = ["HugeIntegerPlan", "IntegerPlan", "OpenRangePlan", "UnboundedPlan", "UniformPlan"]
+__all__: list[str] = []  # the plans are reached through `plan_for`
 
 _FULL_SUPPORT = (torch.float32, torch.float64, torch.float16)  # narrower floats draw in float32
 _SIGN_BIT = -(2**63)
@@ -39,7 +39,9 @@ class UnboundedPlan(Plan):
                 return normal(size, dtype, spec.device, generator)
             return normal(size, torch.float32, spec.device, generator).to(dtype)
         if dtype in COMMON_DTYPES:
-            return torch.empty(size, dtype=dtype, device=spec.device).random_(generator=generator)
+            return torch.empty(size=size, dtype=dtype, device=spec.device).random_(
+                generator=generator
+            )
         bits = torch.empty(size, dtype=torch.int64, device=spec.device)
         return bits.random_(_SIGN_BIT, None, generator=generator).to(dtype)
 
@@ -75,10 +77,19 @@ def _plan_bounded(spec: Any) -> Plan:
             return HugeIntegerPlan(spec, low, width)
     if least == most:
         lowest, highest = torch.aminmax(low)
-        if lowest.item() == highest.item():
+        start = lowest.item()
+        if start == highest.item():
+            if _scales_exactly(start, most, dtype):
+                return ExactRangePlan(spec, start, start + most)
             # Arithmetic with one number is vectorised; broadcasting a short row is not.
             low, width = lowest, widest
     return (UniformPlan if dtype.is_floating_point else IntegerPlan)(spec, low, width)
+
+
+def _scales_exactly(low: float, width: float, dtype: torch.dtype) -> bool:
+    """Whether ``low + u * width`` is free of rounding: [0, 1], [-1, 1], [-2, 2] and so on."""
+    is_power_of_two = width >= 1 and math.frexp(width)[0] == 0.5
+    return is_power_of_two and low in (0, -width / 2) and dtype in (torch.float32, torch.float64)
 
 
 def _empty_range() -> SpecError:
@@ -124,6 +135,21 @@ class UniformPlan(_BoundedPlan):
         u = uniform(size, self.working, self.device, generator)
         u.mul_(self.width).add_(self.low)
         return u if self.working is self.dtype else u.to(self.dtype)
+
+
+class ExactRangePlan(_BoundedPlan):
+    """``UniformPlan`` in one kernel, for ranges where that cannot change a bit of the result.
+
+    The kernel may fuse the product and the sum, and so round once where TorchRL rounds twice.
+    """
+
+    def __init__(self, spec: Any, low: float, high: float) -> None:
+        super().__init__(spec)
+        self.low, self.high = low, high
+
+    def draw(self, shape: Shape, generator: Generator) -> Tensor:
+        value = torch.empty(size=shape + self.size, dtype=self.dtype, device=self.device)
+        return value.uniform_(self.low, self.high, generator=generator)
 
 
 class OpenRangePlan(_BoundedPlan):

@@ -148,6 +148,14 @@ class TestContainers:
         codes = rlnb.to_one_hot(agents(), value)
         assert [member["act"].shape for member in codes.unbind(1)] == [(7, 2), (7, 5)]
 
+    def test_a_dense_stack_shares_memory_unless_it_holds_codes(self):
+        for leaf, shared in [(Categorical(3, (1,)), True), (OneHot(3), False)]:
+            spec = torch.stack([Composite(a=leaf.clone(), b=Bounded(0, n, (1,))) for n in (1, 2)])
+            value = rlnb.rand(spec, 5)
+            arrays = rlnb.to_numpy(spec, value)
+            assert np.shares_memory(arrays["a"], value["a"].numpy()) == shared
+            np.testing.assert_equal(arrays, rlnb.to_numpy(spec, value, safe=True))
+
     def test_a_ragged_stack_of_one_hots_becomes_indices(self):
         spec = torch.stack([OneHot(2), OneHot(3)])
         value = torch.nested.nested_tensor([flags("01"), flags("001")])

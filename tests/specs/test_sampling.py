@@ -132,6 +132,12 @@ def test_any_finite_bounds_match_torchrl_bit_for_bit(pairs, shape):
     assert_same(seeded(rlnb.rand, spec, shape), seeded(spec.rand, shape))
 
 
+@given(st.integers(0, 100), st.booleans(), st.sampled_from([torch.float32, torch.float64]))
+def test_ranges_drawn_in_one_kernel_match_torchrl_bit_for_bit(power, symmetric, dtype):
+    spec = Bounded(-(2.0**power) * symmetric, 2.0**power, (3,), dtype=dtype)
+    assert_same(seeded(rlnb.rand, spec, 1000), seeded(spec.rand, (1000,)))
+
+
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.sampled_from(SHAPES))
 def test_any_sizes_match_torchrl(sizes, shape):
     for spec in (MultiCategorical(sizes), MultiOneHot(sizes)):

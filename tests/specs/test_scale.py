@@ -30,7 +30,8 @@ class Work(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("name", "operations"), [("bounded", 3), ("one-hot", 2), ("categorical", 1), ("masked", 3)]
+    ("name", "operations"),
+    [("bounded", 3), ("bounded unit", 2), ("one-hot", 2), ("categorical", 1), ("masked", 3)],
 )
 def test_operations_per_draw(name, operations):
     draw = rlnb.sampler(ZOO[name]())
@@ -52,11 +53,11 @@ def test_many_variables_take_one_draw():
 
 def test_work_grows_in_proportion_to_keys_and_members():
     def operations(count):
-        keys = Composite({f"k{i}": Bounded(0, i + 1, (2,)) for i in range(count)})
+        keys = Composite({f"k{i}": Bounded(-1, i + 2, (2,)) for i in range(count)})
         members = torch.stack([Composite(a=Categorical(i + 1)) for i in range(count)])
         return Work(rlnb.rand, Composite(keys_=keys, members=members)).operations
 
-    assert operations(100) <= 10 * operations(10)
+    assert operations(1000) <= 11 * operations(100)
 
 
 def test_memory_is_flat_over_many_draws_and_mask_updates():
@@ -81,7 +82,7 @@ def compiled(function, **options):
 
 def test_unmasked_samplers_compile_to_one_graph():
     names = ["bounded", "pixels", "open", "one-hot", "one-hot wide", "categorical", "unbounded"]
-    names += ["multi one-hot", "multi categorical", "composite nested", "stack"]
+    names += ["bounded unit", "multi one-hot", "multi categorical", "composite nested", "stack"]
     draw = rlnb.sampler(Composite({name: ZOO[name]() for name in names}))
     fast = compiled(lambda shape: draw(shape), fullgraph=True)
     for shape in [(), (3,)]:
@@ -89,7 +90,7 @@ def test_unmasked_samplers_compile_to_one_graph():
 
 
 def test_a_compiled_sampler_takes_changing_sizes():
-    draw = rlnb.sampler(Composite(a=ZOO["bounded"](), b=ZOO["one-hot"]()))
+    draw = rlnb.sampler(Composite(a=ZOO["bounded"](), b=ZOO["one-hot"](), c=Bounded(0, 1, (2,))))
     fast = compiled(lambda size: draw(size))
     for size in (2, 3, 4):
         assert_same(seeded(fast, size), seeded(draw, size))

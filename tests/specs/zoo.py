@@ -44,6 +44,8 @@ def agents():
 SAME_AS_TORCHRL = {
     "bounded": lambda: Bounded(-0.3, 1.7, (6,)),
     "bounded scalar": lambda: Bounded(-1, 1, ()),
+    "bounded unit": lambda: Bounded(0, 1, (6,)),
+    "bounded symmetric": lambda: Bounded(-2, 2, (6,), dtype=torch.float64),
     "bounded rows": lambda: Bounded(T([0.0, -5.0, 2.0]), T([1.0, 5.5, 2.0])),
     "bounded one width": lambda: Bounded(T([0.0, 3.0]), T([1.0, 4.0])),
     "bounded half": lambda: Bounded(-0.3, 1.7, (3,), dtype=torch.float16),
