@@ -137,7 +137,7 @@ def new_stack(members: list[Any], stack_dim: int, name: str | None = None) -> La
 
 def new_stack_like(template: LazyStackedTensorDict, members: list[Any]) -> LazyStackedTensorDict:
     """A lazy stack that takes ``members`` as its own list, shaped like ``template``'s."""
-    result = _allocate(LazyStackedTensorDict)
+    result = _allocate(type(template))
     result._is_locked = None  # a lazy stack then asks its members
     result._hook_out = result._hook_in = None
     result.tensordicts = members
@@ -230,6 +230,8 @@ def copy_containers(value: Any) -> Any:
         _set_attribute(result, "_tensordict", new_like(value._tensordict, {}))
         _set_attribute(result, "_non_tensordict", value._non_tensordict.copy())
         return result
+    if kind is NonTensorStack and has_members(value):
+        return new_stack_like(value, [copy_containers(member) for member in value.tensordicts])
     if not is_tensor_collection(value):
         return value
     if has_members(value):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from tensordict import UnbatchedTensor, is_tensor_collection, is_tensorclass
+from tensordict import TensorDict, UnbatchedTensor, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 from rlnb._internals.containers import (
@@ -56,14 +56,19 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def are_alike(values: Sequence[Any], dim: int | None = None) -> bool:
-    """Whether ``values`` can be joined: one kind, one dtype and, but for ``dim``, one shape."""
+    """Whether ``values`` can be joined: no None, one kind and dtype, one shape but for ``dim``."""
+    if dim is None and all(type(value) is torch.Tensor for value in values):
+        shape, dtype = values[0].shape, values[0].dtype
+        return all(value.shape == shape and value.dtype is dtype for value in values)
     first = _outline(values[0], dim)
     return first is not None and all(_outline(value, dim) == first for value in values[1:])
 
 
 def _outline(value: Any, dim: int | None) -> tuple[Any, ...] | None:
-    if type(value) is TensorPerRow:
+    if value is None or type(value) is TensorPerRow:
         return None
+    if type(value) is TensorDict and dim is None:
+        return value.batch_size, "group"
     shape = value.shape if dim is None or is_unbatched(value) else without(value.shape, dim)
     if isinstance(value, torch.Tensor):
         return shape, value.dtype

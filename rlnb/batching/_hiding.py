@@ -112,19 +112,13 @@ def _hide_rows(rows: list[Any], level: int) -> Any:
 
     tables = [read(row) for row in rows]
     entries = {}
-    for key in dict.fromkeys(key for table in tables for key in table):
+    for key in {key: None for table in tables for key in table}:
         column = [table.get(key) for table in tables]
-        if _can_stack(column):
+        if are_alike(column) and -1 not in column[0].shape:
             entries[key] = _hide_rows(column, level)
         else:
             entries[key] = tensor_per_row(column, level, key, first.batch_size, first.device)
     return rebuild(first, entries, first.batch_size, first.device, read_names(first))
-
-
-def _can_stack(column: list[Any]) -> bool:
-    if any(entry is None for entry in column):
-        return False
-    return are_alike(column) and -1 not in column[0].shape
 
 
 def _restore_other(value: Any, dim: int, level: int, size: int) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import is_tensorclass
+from tensordict import TensorDict, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 from rlnb._internals.batching import is_transformed
@@ -107,7 +107,7 @@ def concatenate(chunks: Sequence[Any], dim: int) -> Any:
 
 def _columns(groups: Sequence[Any], dim: int | None) -> dict[str, list[Any]] | None:
     """The entries of ``groups`` by key, or None if they cannot be joined key by key."""
-    if any(has_members(group) or is_tensorclass(group) for group in groups):
+    if any(type(x) is not TensorDict and (has_members(x) or is_tensorclass(x)) for x in groups):
         return None
     tables = [read(group) for group in groups]
     if any(table.keys() != tables[0].keys() for table in tables):

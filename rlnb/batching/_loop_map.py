@@ -32,8 +32,8 @@ def _call(
         [copy_containers(value) for _ in range(size)] if dim is None else split(value, dim)
         for value, dim in zip(values, dims, strict=True)
     ]
-    calls = [
-        flatten_outputs(func(*unflatten(row, nesting), **kwargs), out_dims)
-        for row in zip(*columns, strict=True)
-    ]
+    calls = []
+    for row in zip(*columns, strict=True):
+        keywords = {name: copy_containers(value) for name, value in kwargs.items()}
+        calls.append(flatten_outputs(func(*unflatten(row, nesting), **keywords), out_dims))
     return join_outputs(calls, chunks=False)

@@ -66,8 +66,9 @@ def _call(
     load_batching_rules()
 
     def row_function(*row: Any) -> tuple[list[Any], list[Any], Any]:
+        keywords = {name: copy_containers(value) for name, value in kwargs.items()}
         try:
-            return flatten_outputs(func(*unflatten(row, nesting), **kwargs), out_dims)
+            return flatten_outputs(func(*unflatten(row, nesting), **keywords), out_dims)
         except RuntimeError as error:
             _advise(error)
             raise

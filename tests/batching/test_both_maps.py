@@ -102,6 +102,15 @@ def test_writes_do_not_reach_the_members_of_a_lazy_stack(mapper):
     assert all(("inner", "c") not in member.keys(True) for member in stack.tensordicts)
 
 
+def test_writes_do_not_reach_a_keyword_argument(mapper):
+    def func(x, *, shared):
+        return shared.set("total", shared["total"] + x)
+
+    shared = TensorDict(total=10)
+    assert mapper(func)(torch.tensor([1, 2, 3]), shared=shared)["total"].tolist() == [11, 12, 13]
+    assert shared["total"].item() == 10
+
+
 def ragged():
     members = [sample(3).set("obs", torch.randn(3, width)) for width in (1, 1, 2)]
     members[1]["lidar"] = torch.randn(3, 5)
