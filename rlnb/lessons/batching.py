@@ -11,6 +11,8 @@ from torchrl.modules import MLP
 
 from rlnb._internals.batching import hide_dim, open_level, restore_dim
 from rlnb.batching import loop_map, vmap
+from rlnb.batching._hiding import hide, restore
+from rlnb.batching._vmap import _map_once as map_once
 from rlnb.lab import Benchmark, Candidate, Exercise
 
 __all__ = [
@@ -18,11 +20,15 @@ __all__ = [
     "EXERCISES",
     "ensemble_candidates",
     "gradient_exercise",
+    "hide",
     "hide_dim",
     "identity_candidates",
+    "map_once",
+    "memory",
     "naive_map",
     "open_level",
     "pairs_exercise",
+    "restore",
     "restore_dim",
     "shape_exercise",
 ]
@@ -81,6 +87,11 @@ def ensemble_candidates(
         **_candidates(critic, weights),
         "floor": lambda: torch.bmm(torch.bmm(obs.expand(members, -1, -1), hidden).relu(), output),
     }
+
+
+def memory(members: int, width: int, batch: int) -> int:
+    """Bytes for the weights of ``ensemble_candidates``, made twice, and for its activations."""
+    return 4 * members * width * (2 * width + 4 * batch)
 
 
 def _module_ensemble() -> dict[str, Any]:

@@ -8,7 +8,9 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torchrl.envs import GymEnv
 from torchrl.envs.utils import step_mdp as torchrl_step_mdp
 
+from rlnb._internals.containers import new_like
 from rlnb.lab import Benchmark, Candidate, Exercise
+from rlnb.mdp import _overlay_entries as overlay_entries
 from rlnb.mdp import step_mdp
 
 __all__ = [
@@ -17,7 +19,10 @@ __all__ = [
     "candidates",
     "centre_exercise",
     "differing_members",
+    "memory",
     "naive_step",
+    "new_like",
+    "overlay_entries",
     "overlay_exercise",
     "team_exercise",
     "transition",
@@ -75,6 +80,11 @@ def candidates(data: TensorDict) -> dict[str, Any]:
         "rlnb": lambda: step_mdp(data),
         "floor": Candidate(merge_dicts, check=False),
     }
+
+
+def memory(members: int, observations: int, width: int) -> int:
+    """Bytes for ``differing_members``, and for the copies of the naive step and the check."""
+    return 8 * members * (observations + 1) * (4 * (width + members) + 500)
 
 
 def _cartpole() -> dict[str, Any]:

@@ -22,12 +22,18 @@ from torchrl.data import (
 
 from rlnb.lab import Benchmark, Candidate, Exercise
 from rlnb.specs import rand, sampler, to_numpy
+from rlnb.specs._discrete import OneHotPlan
+from rlnb.specs._masks import draw_allowed
+from rlnb.specs._ranges import UniformPlan
 
 __all__ = [
     "BENCHMARKS",
     "EXERCISES",
+    "OneHotPlan",
+    "UniformPlan",
     "bounded",
     "composite",
+    "draw_allowed",
     "integer_range",
     "kinds",
     "masked",
@@ -150,7 +156,7 @@ def _unplanned(make: Callable[[], TensorSpec], samples: int = 1) -> Candidates:
     return {"torchrl": partial(spec.rand, shape), "rlnb": partial(rand, spec, shape)}
 
 
-def _conversion(make: Callable[[], TensorSpec], samples: int, safe: bool) -> Candidates:
+def _conversion(make: Callable[[], TensorSpec], samples: int, safe: bool | None) -> Candidates:
     spec = make()
     value = rand(spec, _batch(samples))
     return {
@@ -209,6 +215,9 @@ BENCHMARKS = [
         check=same_distribution,
     ),
     _row(
+        "bounded-ranges", "sampler, Bounded (6,) with six ranges, one", partial(bounded, 1, False)
+    ),
+    _row(
         "bounded-ranges-x4096",
         "sampler, Bounded (6,) with six ranges × 4,096",
         partial(bounded, 4096, alike=False),
@@ -242,7 +251,7 @@ BENCHMARKS = [
         partial(_unplanned, _cartpole),
         check=_same_shape,
     ),
-    _row("to-numpy", "to_numpy, Bounded (6,), one", partial(_conversion, _torque, 1, False)),
+    _row("to-numpy", "to_numpy, Bounded (6,), one", partial(_conversion, _torque, 1, None)),
     _row(
         "to-numpy-safe",
         "to_numpy with safe=True, Bounded (6,), one",
