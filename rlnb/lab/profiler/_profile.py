@@ -17,7 +17,7 @@ from rlnb.lab._style import picture
 from rlnb.lab.profiler import _report
 from rlnb.lab.profiler._advice import Advice, advise
 from rlnb.lab.profiler._phases import PHASES, Sample, StackReader
-from rlnb.lab.profiler._samplers import sample_by_thread, sample_by_timer, timer_is_free
+from rlnb.lab.profiler._samplers import best_sampler, sample_by_timer
 
 
 class Profile:
@@ -45,8 +45,8 @@ class Profile:
     def __enter__(self) -> "Profile":
         if self.method:
             raise RuntimeError("A profile runs once. Make another with `rlnb.profile()`.")
-        self.method = "timer" if timer_is_free() else "thread"
-        sampler = sample_by_timer if self.method == "timer" else sample_by_thread
+        sampler = best_sampler()
+        self.method = "timer" if sampler is sample_by_timer else "thread"
         self.other_processes = bool(multiprocessing.active_children())
         self._wait_for_gpu()  # Work queued before the block is not the block's.
         self.gpu_wait = 0.0

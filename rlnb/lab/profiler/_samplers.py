@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType
 
@@ -20,6 +20,10 @@ def timer_is_free() -> bool:
         and threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
     )
+
+
+def best_sampler() -> Callable[[Observer, float], AbstractContextManager[None]]:
+    return sample_by_timer if timer_is_free() else sample_by_thread
 
 
 @torch.compiler.disable  # A handler that fires inside a compiled function would be compiled too.

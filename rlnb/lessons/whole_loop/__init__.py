@@ -1,8 +1,10 @@
 """Lesson 9: three real agents, trained with stock TorchRL and with each technique switched on.
 
-`python -m rlnb.lessons.whole_loop` checks that they learn.
+`python -m rlnb.lessons.whole_loop` checks that they learn, profiles them, and draws the headline.
 """
 
+from rlnb.lab.profiler._phases import StackReader
+from rlnb.lab.profiler._samplers import best_sampler, sample_by_timer
 from rlnb.lessons.whole_loop._agent import (
     TECHNIQUES,
     Agent,
@@ -12,16 +14,17 @@ from rlnb.lessons.whole_loop._agent import (
     save_checkpoint,
     train,
 )
-from rlnb.lessons.whole_loop._benchmarks import (
-    BENCHMARKS,
-    loop_candidates,
-    same_outcome,
-    stint,
-    stint_candidate,
-)
+from rlnb.lessons.whole_loop._benchmarks import BENCHMARKS, floor, same_outcome, weights
 from rlnb.lessons.whole_loop._exercises import EXERCISES, NEEDED_SPEEDUP, SHARES_AFTER
-from rlnb.lessons.whole_loop._figures import plot_curves, plot_gains, save_headline
-from rlnb.lessons.whole_loop._learning import Curve, learn, learning_check
+from rlnb.lessons.whole_loop._experiments import (
+    dqn_candidates,
+    dqn_memory,
+    one_at_a_time,
+    profile_of,
+    speedups_alone,
+)
+from rlnb.lessons.whole_loop._figures import plot_curves, plot_gains, plot_remains
+from rlnb.lessons.whole_loop._learning import Curve, learn
 from rlnb.lessons.whole_loop._live import LiveCurves
 from rlnb.lessons.whole_loop._tasks import DQN, RECURRENT, SAC, TASKS, Task
 
@@ -38,19 +41,25 @@ __all__ = [
     "Agent",
     "Curve",
     "LiveCurves",
+    "StackReader",
     "Task",
+    "best_sampler",
+    "dqn_candidates",
+    "dqn_memory",
     "evaluate",
+    "floor",
     "learn",
-    "learning_check",
     "load_checkpoint",
-    "loop_candidates",
     "make_agent",
+    "one_at_a_time",
     "plot_curves",
     "plot_gains",
+    "plot_remains",
+    "profile_of",
     "same_outcome",
+    "sample_by_timer",
     "save_checkpoint",
-    "save_headline",
-    "stint",
-    "stint_candidate",
+    "speedups_alone",
     "train",
+    "weights",
 ]

@@ -1,31 +1,29 @@
-"""Check that each agent learns its task, with stock TorchRL and with rlnb."""
+"""Measure the three agents of lesson 9, with stock TorchRL and with rlnb."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rlnb import lab
-from rlnb.lessons.whole_loop._figures import gain, save_headline
-from rlnb.lessons.whole_loop._learning import learning_check
+from rlnb.lab._display import text_table
+from rlnb.lab._machine import describe_machine, summarise_machine
+from rlnb.lab._reports import load_report, report_table, run_benchmarks
+from rlnb.lab.profiler import PHASES
+from rlnb.lessons.whole_loop._benchmarks import BENCHMARKS
+from rlnb.lessons.whole_loop._experiments import profile_of, profiler_overhead
+from rlnb.lessons.whole_loop._figures import plot_curves
+from rlnb.lessons.whole_loop._headline import plot_headline
+from rlnb.lessons.whole_loop._learning import CONTENDERS, gain, learning_check
 from rlnb.lessons.whole_loop._tasks import TASKS
 
 _ROW = "{agent:<30}{library:<9}{seed:>4}{frames:>8}{seconds:>9.1f}{return:>9.2f}{bar:>7}"
 _HEADER = f"{'agent':<30}{'library':<9}seed  frames  seconds   return    bar"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _learn(options: argparse.Namespace) -> int:
     """Print the final return of each run. The exit status is 1 if any is not above its bar."""
-    parser = argparse.ArgumentParser("python -m rlnb.lessons.whole_loop", description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each (default: 3)")
-    parser.add_argument("--figure", type=Path, help="a PNG to write: return against seconds")
-    options = parser.parse_args(arguments)
-    if options.seeds < 1:
-        parser.error("--seeds must be at least 1")
-    if options.figure and (options.figure.is_dir() or not options.figure.parent.is_dir()):
-        parser.error(f"--figure must name a file in a folder that exists; got {options.figure}")
-
-    lab.start()
     tasks, curves = [TASKS[name] for name in dict.fromkeys(options.tasks)], []
     print(_HEADER)
     for curve in learning_check(tasks, options.seeds):
@@ -34,8 +32,78 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for task in tasks:
         print(f"{task.title}: the same steps, {gain(curves, task):.2f} times as fast with rlnb")
     if options.figure:
-        save_headline(curves, options.figure)
+        _save(plot_curves(curves, tasks), options.figure)
     return 0 if all(curve.learned for curve in curves) else 1
+
+
+def _profile(options: argparse.Namespace) -> int:
+    shares = {
+        f"{task.name} {name}": profile_of(task, use, options.seconds).shares
+        for task in TASKS.values()
+        for name, use in CONTENDERS.items()
+    }
+    rows = [{"phase": p} | {loop: f"{own[p]:.0%}" for loop, own in shares.items()} for p in PHASES]
+    print(text_table(rows), end="\n\n")
+    for name, use in CONTENDERS.items():
+        comparison = profiler_overhead(use, 2 * options.seconds)
+        ratios = comparison.speedup("profiled"), *comparison.interval("profiled")
+        slowdown, high, low = (1 / ratio - 1 for ratio in ratios)
+        print(f"The profiler slows dqn {name} by {slowdown:.1%} ({low:.1%} to {high:.1%}).")
+    print(summarise_machine(describe_machine()))
+    return 0
+
+
+def _headline(options: argparse.Namespace) -> int:
+    report = load_report(options.load) if options.load else run_benchmarks(BENCHMARKS)
+    if not options.load:
+        print(report_table(report))
+    _save(plot_headline(report), options.figure)
+    return 0
+
+
+def _save(figure: Any, path: Path) -> None:
+    path.write_bytes(lab.picture(figure).png or b"")
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must name a file in a folder that exists; got {text}")
+    return path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m rlnb.lessons.whole_loop", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    learn = commands.add_parser("learn", help="check that each agent learns its task")
+    learn.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    learn.add_argument("--seeds", type=int, default=3, help="runs of each (default: 3)")
+    learn.add_argument("--figure", type=_new_file, help="a PNG to write the learning curves to")
+    learn.set_defaults(run=_learn)
+
+    profile = commands.add_parser("profile", help="profile each loop, and time the profiler")
+    profile.add_argument("--seconds", type=float, default=5, help="for each loop (default: 5)")
+    profile.set_defaults(run=_profile)
+
+    headline = commands.add_parser("headline", help="run the loop benchmarks and draw them")
+    headline.add_argument("figure", type=_new_file, help="the PNG to write")
+    headline.add_argument("--load", type=Path, metavar="FILE", help="draw a `bench --json` report")
+    headline.set_defaults(run=_headline)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    for name in ("seeds", "seconds"):
+        if not 0 < getattr(options, name, 1) < math.inf:
+            parser.error(f"--{name} must be a positive number")
+    lab.start()
+    try:
+        return options.run(options)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def make_agent(task: Task, use: Collection[str] = (), seed: int = 0) -> Agent:
     if isinstance(use, str) or not set(use) <= set(TECHNIQUES):
         raise ValueError(f"use is a list of names out of {TECHNIQUES}; got {use!r}.")
     torch.manual_seed(seed)
-    env, policy, loss, exploration = task.build(task.vmap)
+    env, policy, loss, exploration = task.build(task)
     env.set_seed(seed)
     loss.make_value_estimator(gamma=task.gamma)
 
@@ -60,6 +61,10 @@ def make_agent(task: Task, use: Collection[str] = (), seed: int = 0) -> Agent:
     return Agent(task, policy, exploration, iter(collector), buffer, loss, optimizer, updater)
 
 
+def backward(losses: TensorDictBase) -> None:
+    sum(value for key, value in losses.items() if key.startswith("loss")).backward()
+
+
 def train(agent: Agent, frames: int) -> Agent:
     """Collect at least `frames` more frames, and learn from the buffer after each batch."""
     task, end = agent.task, agent.frames + frames
@@ -71,8 +76,7 @@ def train(agent: Agent, frames: int) -> Agent:
         if agent.frames <= task.random_frames:
             continue
         for _ in range(task.updates_per_batch):
-            losses = agent.loss(agent.buffer.sample())
-            sum(value for key, value in losses.items() if key.startswith("loss")).backward()
+            backward(agent.loss(agent.buffer.sample()))
             agent.optimizer.step()
             agent.optimizer.zero_grad()
             agent.updater.step()
@@ -89,7 +93,9 @@ def evaluate(agent: Agent) -> float:
 def save_checkpoint(agent: Agent, path: str | Path) -> None:
     """Save an agent that uses every technique, in the middle of an episode if need be."""
     # One pickle keeps what is shared: the optimizer's parameters are still the policy's.
-    torch.save((agent, torch.get_rng_state()), path)
+    # It is made in memory, so that a part that cannot be pickled leaves the last file whole.
+    torch.save((agent, torch.get_rng_state()), pickled := BytesIO())
+    Path(path).write_bytes(pickled.getbuffer())
 
 
 def load_checkpoint(path: str | Path) -> Agent:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import nn
 
 from rlnb.lab import Benchmark, Candidate
 from rlnb.lessons.whole_loop._agent import TECHNIQUES, Agent, make_agent, train
@@ -14,55 +15,58 @@ from rlnb.lessons.whole_loop._plain import PLAIN
 from rlnb.lessons.whole_loop._sb3 import make_sb3
 from rlnb.lessons.whole_loop._tasks import DQN, RECURRENT, SAC, Task
 
+UPDATES = 16  # in one timed call
 
-def stint(task: Task, updates: int) -> int:
-    """The frames in which the task makes about that many updates."""
-    return max(1, updates // task.updates_per_batch) * task.frames_per_batch
+
+def weights(module: nn.Module) -> torch.Tensor:
+    return nn.utils.parameters_to_vector(module.parameters()).detach()
 
 
 def outcome(agent: Agent) -> Any:
-    """What must agree between the libraries after a first stint from the same seed."""
+    """What must agree between the libraries after a first call from the same seed."""
     if agent.task.name == RECURRENT.name:
         # rlnb's recurrent target sees the first observation and TorchRL's does not (lesson 7),
         # so the weights part at the first update. What was collected before it must agree.
-        return agent.buffer[:].select("observation", "action", "logits", ("next", "reward"))
-    return [parameter.detach().clone() for parameter in agent.policy.parameters()]
+        kept = agent.buffer[:].select("observation", "action", "logits", ("next", "reward"))
+        return torch.cat([kept[key].flatten() for key in sorted(kept.keys(True, True), key=str)])
+    return weights(agent.policy)
 
 
-def same_outcome(expected: Any, actual: Any) -> None:
-    # Adam divides by the size of a gradient, which magnifies rounding in those near zero.
-    as_leaves = [x if isinstance(x, list) else x.to_dict() for x in (actual, expected)]
-    torch.testing.assert_close(*as_leaves, atol=1e-3, rtol=0)
+def same_outcome(expected: torch.Tensor, actual: torch.Tensor) -> bool:
+    """Whether they differ by under a hundredth of one Adam step, on average."""
+    # Adam divides by the size of a gradient, which magnifies rounding in the few near zero.
+    return bool((actual - expected).abs().mean() < 1e-5)
 
 
-def stint_candidate(task: Task, use: Collection[str], frames: int) -> Candidate:
-    """A call that trains one agent for `frames` more, its random frames already behind it."""
+def training(task: Task, use: Collection[str], updates: int) -> Candidate:
+    """A call that trains one agent for that many updates, its random frames already behind it."""
     agent = train(make_agent(task, use), task.random_frames)
-    return Candidate(partial(train, agent, frames), result=outcome)
+    return Candidate(partial(train, agent, task.frames_for(updates)), result=outcome)
 
 
-def loop_candidates(task: Task, updates: int = 16) -> dict[str, Candidate]:
-    frames = stint(task, updates)
-    candidates = {"torchrl": stint_candidate(task, (), frames)}
-    if task.name == SAC.name:  # DQN has one critic, and vmap cannot run a fused LSTM.
-        candidates["torchrl deactivate_vmap"] = stint_candidate(
-            replace(task, vmap=False), (), frames
-        )
-    candidates["rlnb"] = stint_candidate(task, TECHNIQUES, frames)
+def floor(task: Task, updates: int) -> Candidate:
+    """The same call in plain PyTorch. It draws other random numbers, so it is not checked."""
+    agent = PLAIN[task.name](task)
+    agent.train(task.random_frames)
+    return Candidate(partial(agent.train, task.frames_for(updates)), check=False)
 
-    peers = {"floor plain PyTorch": PLAIN[task.name](task).train}
+
+def loop_candidates(task: Task, updates: int = UPDATES) -> dict[str, Candidate]:
+    candidates = {"torchrl": training(task, (), updates)}
+    if task.vmap:  # Of the other two, one has a single critic, and one a fused LSTM.
+        candidates["torchrl deactivate_vmap"] = training(replace(task, vmap=False), (), updates)
+    candidates["rlnb"] = training(task, TECHNIQUES, updates)
     if task.name != RECURRENT.name and find_spec("stable_baselines3"):
-        peers["sb3"] = make_sb3(task)[1]
-    for name, train_peer in peers.items():
-        train_peer(task.random_frames)
-        candidates[name] = Candidate(partial(train_peer, frames), check=False)
-    return candidates
+        _, train_sb3 = make_sb3(task)
+        train_sb3(task.random_frames)
+        candidates["sb3"] = Candidate(partial(train_sb3, task.frames_for(updates)), check=False)
+    return candidates | {"floor plain PyTorch": floor(task, updates)}
 
 
 def _benchmark(task: Task, details: str, target: float) -> Benchmark:
-    title = f"Whole loop, {task.title} ({details}), 16 updates"
+    title = f"Whole loop, {task.title} ({details}), {UPDATES} updates"
     make = partial(loop_candidates, task)
-    return Benchmark(f"loop/{task.name}", title, make, target, check=same_outcome, rounds=21)
+    return Benchmark(f"loop/{task.name}", title, make, target, check=same_outcome, rounds=31)
 
 
 BENCHMARKS = [

@@ -1,11 +1,10 @@
-"""Figures of learning curves, and of predicted against measured gains."""
+"""Figures of learning curves, of predicted against measured gains, and of what remains."""
 
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
-from statistics import median
 from typing import Any
 
 from rlnb import lab
+from rlnb.lab.profiler import PHASES, Profile
 from rlnb.lessons.whole_loop._learning import CONTENDERS, Curve
 from rlnb.lessons.whole_loop._tasks import Task
 
@@ -40,37 +39,41 @@ def plot_curves(
     return figure
 
 
-def gain(curves: Collection[Curve], task: Task) -> float:
-    """How many times sooner rlnb finished a whole run of the task: the median over seeds."""
-    own = {(c.contender, c.seed): c.seconds[-1] for c in curves if c.task.name == task.name}
-    return median(own["torchrl", seed] / own[name, seed] for name, seed in own if name == "rlnb")
-
-
-def save_headline(curves: Collection[Curve], path: str | Path) -> None:
-    """Write a PNG of return against seconds, from the runs of the learning check."""
-    tasks = list({curve.task.name: curve.task for curve in curves}.values())
-    figure = plot_curves(curves, tasks, ["seconds"])
-    for panel, task in zip(figure.axes, tasks, strict=True):
-        title = f"{task.title}\nthe same steps, {gain(curves, task):.1f}× as fast"
-        panel.set_title(title, fontsize=10)
-    Path(path).write_bytes(lab.picture(figure).png or b"")
-
-
-def plot_gains(predicted: Mapping[str, Mapping[str, float]], measured: Mapping[str, Any]) -> Any:
+def plot_gains(
+    predicted: Mapping[str, Mapping[str, float]], measured: Mapping[str, lab.Comparison]
+) -> Any:
     """A panel for each task. `measured[title]` compares the steps that `predicted[title]` names."""
-    figure, axes = lab.figure(len(predicted), width=9, height=3.2, squeeze=False, sharey=True)
+    figure, axes = lab.figure(len(predicted), width=9, height=3.4, squeeze=False, sharey=True)
     for panel, (title, steps) in zip(axes[0], predicted.items(), strict=True):
-        comparison, places = measured[title], range(len(steps))
-        gains = [comparison.speedup(step) for step in steps]
-        colours = [lab.colour("torchrl")] + [lab.colour("rlnb")] * (len(steps) - 1)
-        bars = panel.bar(places, gains, 0.6, color=colours)
-        lows, highs = zip(*map(comparison.interval, steps), strict=True)
+        comparison, places = measured[title], range(1 + len(steps))
+        names = [comparison.baseline, *steps]
+        colours = [lab.colour("torchrl")] + [lab.colour("rlnb")] * len(steps)
+        bars = panel.bar(places, list(map(comparison.speedup, names)), 0.6, color=colours)
+        lows, highs = zip(*map(comparison.interval, names), strict=True)
         panel.vlines(places, lows, highs, color="black", lw=1)
-        (marks,) = panel.plot(places, list(steps.values()), "D", color="#D55E00", mec="white")
-        panel.set_xticks(places, list(steps), rotation=25, ha="right", rotation_mode="anchor")
+        beside = [place - 0.16 for place in places[1:]]
+        (marks,) = panel.plot(beside, list(steps.values()), "D", color="white", mec="black")
+        labels = ["stock", *(f"+ {step}" for step in steps)]
+        panel.set_xticks(places, labels, rotation=25, ha="right", rotation_mode="anchor")
         panel.set_title(title, fontsize=10)
         panel.grid(visible=False, axis="x")
     axes[0, 0].set_ylabel("whole-loop gain (×)")
     labels = ["measured, with its 95% interval", "predicted"]
     figure.legend([bars[-1], marks], labels, loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def plot_remains(profiles: Mapping[str, Profile], updates: int) -> Any:
+    """The time of each phase, side by side for contenders that each made that many updates."""
+    figure, axes = lab.figure(height=3.8)
+    thickness = 0.8 / len(profiles)
+    for order, (name, profile) in enumerate(profiles.items()):
+        places = [place - 0.4 + (order + 0.5) * thickness for place in range(len(PHASES))]
+        times = [1e6 * profile.seconds[phase] / updates for phase in PHASES]
+        axes.barh(places, times, thickness, color=lab.colour(name), label=_LABELS[name])
+    axes.set_yticks(range(len(PHASES)), PHASES)
+    axes.set_xlabel("time per update (µs)")
+    axes.invert_yaxis()
+    axes.grid(visible=False, axis="y")
+    axes.legend(frameon=False, loc="lower right")
     return figure

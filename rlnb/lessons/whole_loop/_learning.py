@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -38,7 +39,7 @@ class Curve:
 
 
 def learn(
-    task: Task, contender: str, seed: int = 0, seconds: float = math.inf, tests: int = 18
+    task: Task, contender: str, seed: int = 0, seconds: float = math.inf, tests: int = 20
 ) -> Iterator[Curve]:
     """Train for `task.frames`, or until `seconds` are spent. Yield the curve after each test.
 
@@ -68,3 +69,9 @@ def learning_check(tasks: Collection[Task], seeds: int = 3) -> Iterator[Curve]:
             for contender in sorted(CONTENDERS, reverse=seed % 2 == 0):
                 *_, curve = learn(task, contender, seed)
                 yield curve
+
+
+def gain(curves: Collection[Curve], task: Task) -> float:
+    """How many times sooner rlnb finished a whole run of the task: the median over seeds."""
+    own = {(c.contender, c.seed): c.seconds[-1] for c in curves if c.task.name == task.name}
+    return median(own["torchrl", seed] / own[name, seed] for name, seed in own if name == "rlnb")

@@ -64,8 +64,8 @@ class LiveCurves:
             self.status.value = escape(f"⚠ {type(error).__name__}: {error}")
 
     def _draw(self) -> None:
-        self.picture = lab.picture(plot_curves(self.curves, self.tasks), "Learning curves")
-        self.image.value, self.image.width = self.picture.png, self.picture.width
+        picture = lab.picture(plot_curves(self.curves, self.tasks, ["seconds"]))
+        self.image.value, self.image.width = picture.png, picture.width
 
     def __repr__(self) -> str:
         return "Live learning curves"

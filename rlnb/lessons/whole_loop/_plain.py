@@ -12,12 +12,12 @@ from torch.nn import functional
 
 from rlnb.lessons import cue_recall
 from rlnb.lessons.whole_loop._agent import CAPACITY
-from rlnb.lessons.whole_loop._tasks import EPSILON_END, EPSILON_FRAMES, FIRST_ALPHA, WIDTH, Task
+from rlnb.lessons.whole_loop._tasks import EPSILON_END, EPSILON_FRAMES, FIRST_ALPHA, Task
 
 
-def _mlp(inputs: int, outputs: int) -> nn.Module:
-    hidden = [nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()]
-    return nn.Sequential(*hidden, nn.Linear(WIDTH, outputs))
+def _mlp(inputs: int, outputs: int, width: int) -> nn.Module:
+    hidden = [nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 
 class PlainAgent:
@@ -86,7 +86,7 @@ class _GymnasiumAgent(PlainAgent):
 
 class PlainDQN(_GymnasiumAgent):
     def __init__(self, task: Task, seed: int = 0) -> None:
-        super().__init__(task, _mlp(4, 2), [], (11,))
+        super().__init__(task, _mlp(4, 2, task.width), [], (11,))
         self.start("CartPole-v1", seed)
 
     def act(self, observation: Tensor) -> np.ndarray:
@@ -104,9 +104,9 @@ class PlainDQN(_GymnasiumAgent):
 
 class PlainSAC(_GymnasiumAgent):
     def __init__(self, task: Task, seed: int = 0) -> None:
-        self.actor = _mlp(3, 2)
+        self.actor = _mlp(3, 2, task.width)
         self.log_alpha = torch.tensor(math.log(FIRST_ALPHA), requires_grad=True)
-        critics = nn.ModuleList([_mlp(4, 1), _mlp(4, 1)])
+        critics = nn.ModuleList([_mlp(4, 1, task.width), _mlp(4, 1, task.width)])
         super().__init__(task, critics, [*self.actor.parameters(), self.log_alpha], (9,))
         self.start("Pendulum-v1", seed)
 
@@ -139,7 +139,7 @@ class PlainSAC(_GymnasiumAgent):
 
 
 class _Remembering(nn.Module):
-    def __init__(self, width: int = cue_recall.HIDDEN) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.lstm = nn.LSTM(3, width, batch_first=True)
         self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))
@@ -152,9 +152,9 @@ class PlainRecurrent(PlainAgent):
     """Each row is an episode: the observation, the action and the reward of every step."""
 
     def __init__(self, task: Task, seed: int = 0) -> None:
-        self.actor = _Remembering()
+        self.actor = _Remembering(task.width)
         self.generator = torch.Generator().manual_seed(seed)
-        critics = nn.ModuleList([_Remembering(), _Remembering()])
+        critics = nn.ModuleList([_Remembering(task.width), _Remembering(task.width)])
         super().__init__(task, critics, self.actor.parameters(), (cue_recall.STEPS, 5))
 
     def collect(self) -> Tensor:

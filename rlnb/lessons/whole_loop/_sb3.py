@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlnb.lessons.whole_loop._agent import CAPACITY
-from rlnb.lessons.whole_loop._tasks import EPSILON_END, EPSILON_FRAMES, FIRST_ALPHA, WIDTH, Task
+from rlnb.lessons.whole_loop._tasks import EPSILON_END, EPSILON_FRAMES, FIRST_ALPHA, Task
 
 
 def make_sb3(task: Task) -> tuple[Any, Callable[[int], Any]]:
@@ -20,7 +20,7 @@ def make_sb3(task: Task) -> tuple[Any, Callable[[int], Any]]:
         "gamma": task.gamma,
         "train_freq": task.frames_per_batch,
         "gradient_steps": task.updates_per_batch,
-        "policy_kwargs": {"net_arch": [WIDTH, WIDTH], "optimizer_kwargs": {"fused": True}},
+        "policy_kwargs": {"net_arch": [task.width] * 2, "optimizer_kwargs": {"fused": True}},
         "device": "cpu",
         "seed": 0,
     }

@@ -17,7 +17,6 @@ from torchrl.objectives import DQNLoss, LossModule, SACLoss
 
 from rlnb.lessons import cue_recall
 
-WIDTH = 64
 EPSILON_END, EPSILON_FRAMES = 0.1, 3000
 FIRST_ALPHA = 0.3
 
@@ -37,7 +36,7 @@ class Task:
 
     name: str
     title: str
-    build: Callable[[bool], Parts]  # its argument: whether the loss maps over critics with vmap
+    build: Callable[["Task"], Parts]
     evaluate: Callable[[nn.Module], float]  # the mean return on fixed test episodes
     bar: float  # the return that counts as having learned the task
     frames: int  # the length of a run that reaches the bar
@@ -48,24 +47,29 @@ class Task:
     gamma: float
     random_frames: int = 0  # collected with random actions, before any update
     updates_per_batch: int = 1
-    vmap: bool = False  # the faster of TorchRL's two modes on this task
+    width: int = 64  # of each hidden layer
+    vmap: bool = False  # whether TorchRL's loss maps over its critics with vmap
+
+    def frames_for(self, updates: int) -> int:
+        """The frames in which the agent makes about that many updates: one batch at least."""
+        return max(1, updates // self.updates_per_batch) * self.frames_per_batch
 
 
-def mlp(inputs: int, outputs: int) -> MLP:
-    return MLP(inputs, outputs, num_cells=[WIDTH, WIDTH], activation_class=nn.ReLU)
+def mlp(inputs: int, outputs: int, width: int) -> MLP:
+    return MLP(inputs, outputs, num_cells=[width, width], activation_class=nn.ReLU)
 
 
-def build_dqn(vmap: bool) -> Parts:
+def build_dqn(task: Task) -> Parts:
     env = GymEnv("CartPole-v1", categorical_action_encoding=True)
-    actor = QValueActor(mlp(4, 2), in_keys=["observation"], spec=env.action_spec)
+    actor = QValueActor(mlp(4, 2, task.width), in_keys=["observation"], spec=env.action_spec)
     exploration = EGreedyModule(env.action_spec, 1.0, EPSILON_END, EPSILON_FRAMES)
     loss = DQNLoss(actor, action_space="categorical", loss_function="l2")
     return Parts(env, TensorDictSequential(actor, exploration), loss, exploration)
 
 
-def build_sac(vmap: bool) -> Parts:
+def build_sac(task: Task) -> Parts:
     env = GymEnv("Pendulum-v1")
-    network = nn.Sequential(mlp(3, 2), NormalParamExtractor())
+    network = nn.Sequential(mlp(3, 2, task.width), NormalParamExtractor())
     actor = ProbabilisticActor(
         TensorDictModule(network, ["observation"], ["loc", "scale"]),
         in_keys=["loc", "scale"],
@@ -73,16 +77,18 @@ def build_sac(vmap: bool) -> Parts:
         distribution_class=TanhNormal,
         distribution_kwargs={"low": -2.0, "high": 2.0},
     )
-    critic = TensorDictModule(mlp(4, 1), ["observation", "action"], ["state_action_value"])
+    critic = TensorDictModule(
+        mlp(4, 1, task.width), ["observation", "action"], ["state_action_value"]
+    )
     loss = SACLoss(
-        actor, critic, alpha_init=FIRST_ALPHA, loss_function="l2", deactivate_vmap=not vmap
+        actor, critic, alpha_init=FIRST_ALPHA, loss_function="l2", deactivate_vmap=not task.vmap
     )
     return Parts(env, actor, loss)
 
 
-def build_recurrent(vmap: bool) -> Parts:
-    actor = cue_recall.make_actor()
-    loss = cue_recall.make_loss(actor, cue_recall.make_critic(), deactivate_vmap=not vmap)
+def build_recurrent(task: Task) -> Parts:
+    actor, critic = cue_recall.make_actor(task.width), cue_recall.make_critic(task.width)
+    loss = cue_recall.make_loss(actor, critic, deactivate_vmap=not task.vmap)
     return Parts(cue_recall.make_env(actor), actor, loss)
 
 
@@ -111,12 +117,12 @@ DQN = Task(
     build_dqn,
     partial(evaluate_on_gymnasium, "CartPole-v1"),
     bar=195,
-    frames=9000,
+    frames=12_000,
     frames_per_batch=4,
     batch_size=64,
-    learning_rate=2e-3,
-    tau=0.2,
-    gamma=0.995,
+    learning_rate=1e-3,
+    tau=0.1,
+    gamma=0.99,
     random_frames=500,
 )
 
@@ -149,6 +155,7 @@ RECURRENT = Task(
     tau=cue_recall.TAU,
     gamma=cue_recall.GAMMA,
     updates_per_batch=cue_recall.UPDATES,
+    width=cue_recall.HIDDEN,
 )
 
 TASKS = {task.name: task for task in (DQN, SAC, RECURRENT)}

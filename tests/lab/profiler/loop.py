@@ -13,17 +13,32 @@ from torchrl.envs import GymWrapper, Transform, TransformedEnv
 from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 
+DELAY = 0.05
+
+
+def until_sampled(profile, count=3):
+    goal = profile.samples + count
+    while profile.samples < goal:
+        time.sleep(0.001)
+
+
+def delay(profile):
+    """Sleep between two samples. However busy the machine, all of `DELAY` is then charged here."""
+    until_sampled(profile, 2)
+    time.sleep(DELAY)
+    until_sampled(profile, 2)
+
 
 class Plant:
-    """Sleeps once, the first time that the armed phase is reached."""
+    """Delays once, the first time that the armed phase is reached."""
 
     def __init__(self):
-        self.phase, self.seconds = None, 0.0
+        self.phase = self.profile = None
 
     def __call__(self, phase):
-        if phase == self.phase:
+        if phase and phase == self.phase:
             self.phase = None
-            time.sleep(self.seconds)
+            delay(self.profile)
 
 
 def make_loop(plant):

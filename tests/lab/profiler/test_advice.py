@@ -9,7 +9,7 @@ import rlnb
 from rlnb.lab.profiler import amdahl
 from rlnb.lab.profiler._advice import advise
 from rlnb.lab.profiler._phases import Sample
-from tests.lab.profiler.loop import Plant, make_loop
+from tests.lab.profiler.loop import DELAY, Plant, make_loop
 
 
 def test_amdahls_law():
@@ -58,12 +58,12 @@ def test_ceilings_from_known_shares():
 def test_advice_points_at_the_line(phase, technique, source):
     plant = Plant()
     loop, _, _ = make_loop(plant)
-    plant.phase, plant.seconds = phase, 0.2
     with rlnb.profile() as p:
+        plant.phase, plant.profile = phase, p
         loop()
     advice = p.advice[technique]
     assert advice.source == source and advice.file.endswith("loop.py")
-    assert advice.share * p.total > 0.1
+    assert advice.share * p.total >= DELAY
     assert f"rlnb.{technique}" in advice.change and source in repr(p)
 
 

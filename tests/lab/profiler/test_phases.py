@@ -1,9 +1,11 @@
-"""Each test plants a sleep. A busy machine can only lengthen it, so lower bounds are safe."""
+"""Each test plants a delay. A busy machine can only lengthen it, so lower bounds are safe."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.data import LazyTensorStorage, ReplayBuffer, Unbounded
@@ -12,13 +14,13 @@ from torchrl.objectives import LossModule
 
 import rlnb
 from rlnb.lab.profiler import PHASES
-from tests.lab.profiler.loop import Plant, make_loop
-
-DELAY = 0.3
+from rlnb.lessons.whole_loop._agent import TECHNIQUES, backward, make_agent
+from rlnb.lessons.whole_loop._tasks import TASKS
+from tests.lab.profiler.loop import DELAY, Plant, delay, make_loop
 
 
 def assert_holds_the_delay(profile, phase):
-    assert profile.seconds[phase] > DELAY / 2, profile
+    assert profile.seconds[phase] >= DELAY, profile
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +34,8 @@ def planted():
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_planted_delay_lands_in_its_phase(planted, method, phase):
     plant, loop = planted
-    plant.phase, plant.seconds = phase, DELAY
     with rlnb.profile() as p:
+        plant.phase, plant.profile = phase, p
         loop()
     assert plant.phase is None and p.method == method
     assert_holds_the_delay(p, phase)
@@ -41,9 +43,9 @@ def test_a_planted_delay_lands_in_its_phase(planted, method, phase):
 
 
 class Still(EnvBase):
-    def __init__(self, delay):
+    def __init__(self, wait):
         super().__init__()
-        self.delay = delay
+        self.wait = wait
         self.observation_spec = self.observation_spec.clone().update({"x": Unbounded((1,))})
         self.action_spec = Unbounded((1,))
 
@@ -51,16 +53,11 @@ class Still(EnvBase):
         return TensorDict(x=torch.zeros(1))
 
     def _step(self, data):
-        time.sleep(self.delay)
+        self.wait()
         return TensorDict(x=torch.zeros(1), reward=torch.zeros(1), done=torch.tensor([False]))
 
     def _set_seed(self, seed):
         pass
-
-
-def slow_policy(tensordict):
-    time.sleep(DELAY / 2)
-    return tensordict.set("action", torch.zeros(1))
 
 
 ROLLOUTS = {
@@ -71,7 +68,11 @@ ROLLOUTS = {
 
 @pytest.mark.parametrize("library", ROLLOUTS)
 def test_a_torch_env_and_a_plain_function_are_the_env_and_the_policy(library):
-    env = Still(DELAY / 2)
+    def slow_policy(tensordict):
+        delay(p)
+        return tensordict.set("action", torch.zeros(1))
+
+    env = Still(lambda: delay(p))
     with rlnb.profile() as p:
         ROLLOUTS[library](env, slow_policy)
     assert_holds_the_delay(p, "env")
@@ -79,8 +80,8 @@ def test_a_torch_env_and_a_plain_function_are_the_env_and_the_policy(library):
 
 
 def test_a_hand_written_stepping_loop():
-    env = Still(DELAY)
-    policy = TensorDictModule(lambda x: time.sleep(DELAY) or x, ["x"], ["action"])
+    env = Still(lambda: delay(p))
+    policy = TensorDictModule(lambda x: delay(p) or x, ["x"], ["action"])
     with rlnb.profile() as p:
         env.step(policy(env.reset()))
     assert_holds_the_delay(p, "env")
@@ -90,7 +91,7 @@ def test_a_hand_written_stepping_loop():
 def test_a_transform_in_a_replay_buffer_belongs_to_the_buffer():
     class Slow(Transform):
         def forward(self, data):
-            time.sleep(DELAY)
+            delay(p)
             return data
 
     buffer = ReplayBuffer(storage=LazyTensorStorage(4), transform=Slow(), batch_size=2)
@@ -103,7 +104,7 @@ def test_a_transform_in_a_replay_buffer_belongs_to_the_buffer():
 def test_a_loss_in_an_optimizers_closure_is_the_loss():
     class Slow(LossModule):
         def forward(self, data):
-            time.sleep(DELAY)
+            delay(p)
             return data["x"].sum()
 
     x = torch.zeros(1, requires_grad=True)
@@ -111,6 +112,43 @@ def test_a_loss_in_an_optimizers_closure_is_the_loss():
     with rlnb.profile() as p:
         optimizer.step(lambda: loss(TensorDict(x=x)))
     assert_holds_the_delay(p, "loss overhead")
+
+
+def after_a_delay(function, wait):
+    def slow(*arguments, **options):
+        wait()
+        return function(*arguments, **options)
+
+    return slow
+
+
+@pytest.mark.parametrize("use", [(), TECHNIQUES], ids=["torchrl", "rlnb"])
+@pytest.mark.parametrize(
+    ("task", "owner", "name", "phase"),
+    [
+        ("dqn", CartPoleEnv, "step", "env"),
+        ("dqn", torch.nn.functional, "linear", "policy"),
+        ("dqn", torch.nn.functional, "linear", "loss layers"),
+        ("recurrent", torch, "lstm", "loss layers"),
+    ],
+)
+def test_the_same_work_has_the_same_phase_in_both_libraries(
+    use, task, owner, name, phase, monkeypatch
+):
+    """The profiler knows rlnb's functions by name, so this also notices one that has moved."""
+    agent, plant = make_agent(replace(TASKS[task], random_frames=0), use), Plant()
+    batch = next(agent.batches)
+    if name == "lstm" and not use:
+        owner = torch._VF  # where nn.LSTM finds the kernel
+    slow = after_a_delay(getattr(owner, name), lambda: plant(phase))
+    monkeypatch.setattr(owner, name, slow)
+    with rlnb.profile() as p:
+        plant.phase, plant.profile = phase, p
+        if phase in ("env", "policy"):
+            next(agent.batches)
+        else:
+            backward(agent.loss(batch))
+    assert_holds_the_delay(p, phase)
 
 
 def test_what_surrounds_the_block_does_not_count():
@@ -124,14 +162,14 @@ def test_what_surrounds_the_block_does_not_count():
 
 
 def test_the_innermost_span_takes_the_time(method):
-    policy = TensorDictModule(lambda x: time.sleep(DELAY) or x, ["x"], ["action"])
+    policy = TensorDictModule(lambda x: delay(p) or x, ["x"], ["action"])
     with rlnb.profile() as p:
         with p.span("evaluation"):
             policy(TensorDict(x=torch.zeros(1)))
             with p.span("logging"):
-                time.sleep(DELAY)
+                delay(p)
         with p.span("target update"):
-            time.sleep(DELAY)
+            delay(p)
     for name in ["evaluation", "logging", "target update"]:
         assert_holds_the_delay(p, name)
     assert list(p.shares) == [*PHASES, "evaluation", "logging"]

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -5,13 +9,16 @@ import rlnb
 from rlnb.lessons.whole_loop import (
     DQN,
     RECURRENT,
+    TASKS,
     TECHNIQUES,
     evaluate,
     load_checkpoint,
     make_agent,
     save_checkpoint,
     train,
+    weights,
 )
+from tests.lessons.whole_loop.conftest import shorten
 
 
 def state(agent):
@@ -40,17 +47,44 @@ def test_updates_start_after_the_random_frames(task):
     assert agent.buffer[:].numel() == agent.frames
 
 
-def test_a_checkpointed_run_goes_on_exactly(task, tmp_path):
-    agent = train(make_agent(task, TECHNIQUES), task.frames)
-    save_checkpoint(agent, tmp_path / "run.pt")
-    # Far enough to cross the end of an episode, which draws from the env's own generator.
-    more = {"dqn": 80, "sac": 185, "recurrent": 640}[task.name]
-    expected = state(train(agent, more))
-    assert agent.buffer[:]["next", "done"].flatten()[-more:-1].any()
+def test_the_recurrent_actors_first_update_is_stock_torchrls():
+    # It does not depend on the target, which is where the libraries differ.
+    task = replace(RECURRENT, updates_per_batch=1)
+    expected, actual = (train(make_agent(task, use), 1).policy for use in [(), TECHNIQUES])
+    assert (weights(expected) - weights(make_agent(task).policy)).abs().mean() > 1e-3
+    assert (weights(expected) - weights(actual)).abs().mean() < 1e-5
 
-    torch.manual_seed(123)
-    resumed = train(load_checkpoint(tmp_path / "run.pt"), more)
-    torch.testing.assert_close(state(resumed), expected, atol=0, rtol=0)
+
+RESUME = """
+import sys, torch
+from rlnb.lessons.whole_loop import load_checkpoint, save_checkpoint, train
+torch.set_num_threads(1)
+for path, frames in zip(sys.argv[1::2], sys.argv[2::2]):
+    save_checkpoint(train(load_checkpoint(path), int(frames)), path)
+"""
+
+
+def test_a_checkpointed_run_goes_on_exactly_in_a_new_process(tmp_path):
+    # Far enough to cross the end of an episode, which draws from the env's own generator.
+    more, expected, arguments = {"dqn": 80, "sac": 30, "recurrent": 640}, {}, []
+    for name, task in TASKS.items():
+        task = replace(task, random_frames=180, frames=184) if name == "sac" else shorten(task)
+        agent = train(make_agent(task, TECHNIQUES), task.frames)
+        save_checkpoint(agent, tmp_path / name)
+        expected[name] = state(train(agent, more[name]))
+        assert agent.buffer[:]["next", "done"].flatten()[-more[name] : -1].any()
+        arguments += [tmp_path / name, str(more[name])]
+
+    subprocess.run([sys.executable, "-c", RESUME, *arguments], check=True)
+    resumed = {name: state(load_checkpoint(tmp_path / name)) for name in TASKS}
+    torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
+
+
+def test_a_checkpoint_that_fails_leaves_the_last_one(tmp_path):
+    (path := tmp_path / "run.pt").write_bytes(b"the last one")
+    with pytest.raises(TypeError, match="cannot pickle"):
+        save_checkpoint(make_agent(DQN), path)
+    assert path.read_bytes() == b"the last one"
 
 
 def test_a_test_leaves_training_as_it_was(task):

@@ -5,14 +5,21 @@ from torchrl.modules import TanhNormal
 import rlnb
 from rlnb.lessons.whole_loop import (
     BENCHMARKS,
+    DQN,
     SAC,
-    loop_candidates,
+    TECHNIQUES,
+    dqn_candidates,
     make_agent,
+    one_at_a_time,
     same_outcome,
-    stint,
+    speedups_alone,
+    train,
+    weights,
 )
+from rlnb.lessons.whole_loop._benchmarks import loop_candidates
 from rlnb.lessons.whole_loop._plain import PLAIN
 from rlnb.lessons.whole_loop._sb3 import make_sb3
+from tests.lessons.whole_loop.conftest import shorten
 
 
 def count(parameters):
@@ -34,14 +41,27 @@ def test_every_candidate_runs_and_the_libraries_agree(task):
     assert {"torchrl", "rlnb"} <= set(comparison.agreed)
 
 
-def test_the_check_notices_other_weights():
-    with pytest.raises(AssertionError):
-        same_outcome([torch.zeros(3)], [torch.tensor([0, 0, 0.002])])
+def test_the_check_notices_one_update_too_few():
+    agent = train(make_agent(task := shorten(DQN)), task.frames)
+    before = weights(agent.policy)
+    assert not same_outcome(before, weights(train(agent, task.frames_per_batch).policy))
+
+
+def test_each_technique_is_timed_alone_and_added_to_the_others():
+    assert tuple(speedups_alone(DQN)) == TECHNIQUES
+    assert one_at_a_time(DQN).agreed == ["torchrl", *TECHNIQUES]
+
+
+def test_the_explorers_settings_reach_the_agent():
+    agent = dqn_candidates(width=8, batch_size=5, steps_per_update=3)["rlnb"].run()
+    assert len(weights(agent.policy)) == 5 * 8 + 9 * 8 + 9 * 2
+    assert len(agent.buffer.sample()) == 5
+    assert (agent.frames, updates(agent.optimizer)) == (6, {1})
 
 
 def test_the_floor_has_the_same_networks_and_makes_as_many_updates(task):
     plain = PLAIN[task.name](task)
-    plain.train(task.random_frames + stint(task, 4))
+    plain.train(task.random_frames + task.frames_for(4))
     assert count(plain.sources + plain.others) == count(make_agent(task).loss.parameters())
     assert updates(plain.optimizer) == {4}
     assert len(plain.optimizer.state) == len(plain.sources + plain.others)
@@ -64,9 +84,9 @@ def test_stable_baselines_has_the_same_networks_and_makes_as_many_updates(task):
     if task.name == "recurrent":
         assert "sb3" not in loop_candidates(task)
         return
-    model, train = make_sb3(task)
-    train(task.random_frames)
-    train(stint(task, 4))
+    model, train_sb3 = make_sb3(task)
+    train_sb3(task.random_frames)
+    train_sb3(task.frames_for(4))
     networks = [model.q_net] if task.name == "dqn" else [model.actor, model.critic]
     own = sum(count(network.parameters()) for network in networks) + (task.name == "sac")
     assert own == count(make_agent(task).loss.parameters())

@@ -11,8 +11,7 @@ from rlnb.lessons.whole_loop import (
     LiveCurves,
     learn,
 )
-from rlnb.lessons.whole_loop import __main__ as command
-from rlnb.lessons.whole_loop._figures import gain
+from rlnb.lessons.whole_loop._learning import gain
 from tests.lessons.whole_loop.conftest import shorten
 
 PNG = b"\x89PNG"
@@ -37,31 +36,6 @@ def test_the_gain_pairs_runs_by_seed():
         for seed, spent in enumerate(seconds[name])
     ]
     assert gain(curves, DQN) == 3
-
-
-@pytest.mark.parametrize(("bar", "status"), [(0, 0), (501, 1)])
-def test_the_command_prints_each_run_and_says_if_one_missed(
-    bar, status, monkeypatch, capsys, tmp_path
-):
-    monkeypatch.setitem(command.TASKS, "dqn", replace(shorten(DQN), bar=bar))
-    figure = tmp_path / "headline.png"
-    assert command.main(["--tasks", "dqn", "--seeds", "2", "--figure", str(figure)]) == status
-    rows = capsys.readouterr().out.splitlines()[1:-1]
-    assert [row.split()[3:5] for row in rows] == [
-        ["torchrl", "0"],
-        ["rlnb", "0"],
-        ["rlnb", "1"],
-        ["torchrl", "1"],
-    ]
-    assert all(row.endswith("missed") == bool(status) for row in rows)
-    assert figure.read_bytes().startswith(PNG)
-
-
-@pytest.mark.parametrize("arguments", [["--seeds", "0"], ["--figure", "no/such/folder.png"]])
-def test_the_command_refuses_bad_options_before_it_trains(arguments, capsys):
-    with pytest.raises(SystemExit):
-        command.main(arguments)
-    assert f"{arguments[0]} must" in capsys.readouterr().err
 
 
 def test_the_button_trains_and_redraws():
