@@ -1,5 +1,6 @@
 """`profile`: sample a training loop's stack, and charge the time between samples to a phase."""
 
+import gc
 import inspect
 import math
 import multiprocessing
@@ -19,6 +20,8 @@ from rlnb.lab.profiler._advice import Advice, advise
 from rlnb.lab.profiler._phases import PHASES, Sample, StackReader
 from rlnb.lab.profiler._samplers import best_sampler, sample_by_timer
 
+_OLDEST_GENERATION = 2
+
 
 class Profile:
     """Where the time of a `with` block went. In a notebook it shows as tables and a chart."""
@@ -33,6 +36,7 @@ class Profile:
         self.samples = 0
         self.method = ""  # "timer" or "thread", once started
         self.gpu_wait = 0.0  # the seconds for which the profiler waited for queued CUDA work
+        self.gc_pause = 0.0  # the seconds spent in full garbage collections
         self.other_processes = False
         self._seconds: dict[Sample, float] = defaultdict(float)
         self._names = dict.fromkeys(PHASES)
@@ -41,6 +45,7 @@ class Profile:
         self._cleanup = ExitStack()
         self._last = self._own_seconds = 0.0
         self._observing = False
+        self._paused_since: float | None = None
 
     def __enter__(self) -> "Profile":
         if self.method:
@@ -54,7 +59,11 @@ class Profile:
         self._reader = StackReader(here and here.f_back)
         del here  # A frame that refers to itself outlives the call.
         self._last = perf_counter()
-        self._cleanup.enter_context(sampler(self._observe, self.interval))
+        with ExitStack() as cleanup:  # It undoes a start that is interrupted.
+            cleanup.callback(gc.callbacks.remove, self._note_collection)
+            gc.callbacks.append(self._note_collection)
+            cleanup.enter_context(sampler(self._observe, self.interval))
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -123,7 +132,8 @@ class Profile:
         return _report.plot(self)
 
     def _observe(self, frame: FrameType | None) -> None:
-        if self._observing or self._reader is None:  # A signal can interrupt its own handler.
+        # A signal can interrupt its own handler, and the garbage collector's.
+        if self._observing or self._paused_since or self._reader is None:
             return
         try:
             self._observing = True
@@ -138,9 +148,22 @@ class Profile:
 
     def _charge(self, sample: Sample) -> None:
         # Samples are weighed, not counted: none can be taken during a long call into C.
-        now = perf_counter()
+        now = perf_counter() - self.gc_pause
         self._seconds[sample] += now - self._last
         self._last = now
+
+    @torch.compiler.disable
+    def _note_collection(self, event: str, details: dict[str, int]) -> None:
+        """With torch loaded a full collection is a long pause, and not the fault of any line."""
+        if details["generation"] < _OLDEST_GENERATION:
+            return
+        if event == "start":
+            self._paused_since = perf_counter()
+        elif self._paused_since:
+            pause = perf_counter() - self._paused_since
+            self._seconds[Sample("other", span=self._span)] += pause
+            self.gc_pause += pause
+            self._paused_since = None
 
     def _wait_for_gpu(self) -> None:
         # Waiting while a CUDA graph is being captured would spoil the capture.

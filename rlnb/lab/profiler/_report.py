@@ -35,6 +35,11 @@ def notes(profile: "Profile") -> list[str]:
             "A second thread took the samples, as the alarm signal was not available. "
             "It favours tensor operations over the Python code between them."
         )
+    if profile.gc_pause:
+        found.append(
+            f"Full garbage collections took {format_seconds(profile.gc_pause)}, which counts as "
+            '"other" outside a span.'
+        )
     if profile.gpu_wait:
         found.append(
             f"The profiler waited {format_seconds(profile.gpu_wait)} for queued CUDA work. A "

@@ -25,9 +25,9 @@ def plot_curves(
             lines = {"bar to pass": panel.axhline(task.bar, color="#555", ls=":", lw=1)}
             for name in CONTENDERS:
                 # Where the two curves coincide, the wider one still shows beneath.
-                width = 3.5 if (x, name) == ("frames", "torchrl") else 1.5
-                style = {"color": lab.colour(name), "lw": width, "alpha": 0.85}
-                (lines[_LABELS[name]],) = panel.plot([], [], **style | {"lw": 2})
+                width = 5 if (x, name) == ("frames", "torchrl") else 1.7
+                style = {"color": lab.colour(name), "lw": width, "alpha": 0.45 if width > 2 else 1}
+                (lines[_LABELS[name]],) = panel.plot([], [], **style | {"lw": 2, "alpha": 1})
                 for curve in curves:
                     if (curve.task.name, curve.contender) == (task.name, name):
                         panel.plot(getattr(curve, x), curve.returns, **style)

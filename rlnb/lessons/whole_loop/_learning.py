@@ -1,6 +1,5 @@
 """Learning curves: the test return of an agent as frames and seconds go by."""
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from statistics import median
@@ -38,28 +37,23 @@ class Curve:
         }
 
 
-def learn(
-    task: Task, contender: str, seed: int = 0, seconds: float = math.inf, tests: int = 20
-) -> Iterator[Curve]:
-    """Train for `task.frames`, or until `seconds` are spent. Yield the curve after each test.
+def learn(task: Task, contender: str, seed: int = 0, tests: int = 20) -> Iterator[Curve]:
+    """Train for `task.frames`. Yield the curve at the start, and after each of the tests.
 
     A run draws from torch's global generator, so finish one before starting the next.
     """
     agent, curve = make_agent(task, CONTENDERS[contender], seed), Curve(task, contender, seed)
-    spent, next_test = 0.0, 0.0
-    while True:
-        finished = agent.frames >= task.frames or spent >= seconds
-        if finished or agent.frames >= next_test:
-            next_test += task.frames / tests
-            curve.frames.append(agent.frames)
-            curve.seconds.append(spent)
-            curve.returns.append(evaluate(agent))
-            yield curve
-        if finished:
-            return
+    learning, spent = task.frames - task.random_frames, 0.0
+    for goal in [0, *(task.random_frames + learning * (n + 1) // tests for n in range(tests))]:
+        if 0 < goal <= agent.frames:  # One batch can pass several goals.
+            continue
         started = perf_counter()
-        train(agent, task.frames_per_batch)
+        train(agent, goal - agent.frames)
         spent += perf_counter() - started
+        curve.frames.append(agent.frames)
+        curve.seconds.append(spent)
+        curve.returns.append(evaluate(agent))
+        yield curve
 
 
 def learning_check(tasks: Collection[Task], seeds: int = 3) -> Iterator[Curve]:

@@ -1,7 +1,7 @@
 """Learning curves that grow on the page while the agents train."""
 
-import math
 from collections.abc import Collection
+from dataclasses import replace
 from html import escape
 from time import perf_counter
 from typing import Any
@@ -12,28 +12,24 @@ from rlnb.lessons.whole_loop._learning import CONTENDERS, Curve, learn
 from rlnb.lessons.whole_loop._tasks import Task
 
 _DRAWING_SHARE = 0.15  # of the wall time, at most
+_LENGTHS = {"short": None, "full": 1, "three times as long": 3}  # in units of `Task.frames`
 
 
 class LiveCurves:
-    """Trains each task with each library. Its controls start another run, of any length."""
+    """Trains each task with each library. Its controls start another run, or a longer one."""
 
-    def __init__(self, tasks: Collection[Task], seconds: float) -> None:
+    def __init__(self, tasks: Collection[Task]) -> None:
         import ipywidgets as widgets
 
         self.tasks = list(tasks)
         self.curves: list[Curve] = []
-        budgets = sorted({seconds, 5, 10, 20, math.inf})
-        self.seconds = widgets.Dropdown(
-            options=[(f"{s:g} s" if s < math.inf else "to the end", s) for s in budgets],
-            value=seconds,
-            description="each run",
-        )
+        self.length = widgets.Dropdown(options=list(_LENGTHS), description="length")
         self.seed = widgets.BoundedIntText(0, min=0, max=999, description="seed")
         self.button = widgets.Button(description="Train", button_style="primary")
         self.button.on_click(lambda _: self._press())
         self.status = widgets.HTML()
         self.image = widgets.Image(format="png", layout={"max_width": "100%"})
-        controls = widgets.HBox([self.seconds, self.seed, self.button])
+        controls = widgets.HBox([self.length, self.seed, self.button])
         self._box = widgets.VBox([controls, self.status, self.image])
         self._draw()
 
@@ -42,10 +38,12 @@ class LiveCurves:
         self.button.disabled, self.curves, next_drawing = True, [], 0.0
         try:
             for task in self.tasks:
+                times = _LENGTHS[self.length.value]
+                run = replace(task, frames=times * task.frames if times else task.short_frames)
                 for contender in CONTENDERS:
                     self.status.value = escape(f"Training {task.title} with {contender}…")
                     earlier = self.curves
-                    for curve in learn(task, contender, self.seed.value, self.seconds.value):
+                    for curve in learn(run, contender, self.seed.value, 20 if times else 8):
                         self.curves = [*earlier, curve]
                         if (started := perf_counter()) >= next_drawing:
                             self._draw()

@@ -40,6 +40,7 @@ class Task:
     evaluate: Callable[[nn.Module], float]  # the mean return on fixed test episodes
     bar: float  # the return that counts as having learned the task
     frames: int  # the length of a run that reaches the bar
+    short_frames: int  # the length of a run in the lesson
     frames_per_batch: int
     batch_size: int
     learning_rate: float
@@ -118,6 +119,7 @@ DQN = Task(
     partial(evaluate_on_gymnasium, "CartPole-v1"),
     bar=195,
     frames=12_000,
+    short_frames=5000,
     frames_per_batch=4,
     batch_size=64,
     learning_rate=1e-3,
@@ -133,6 +135,7 @@ SAC = Task(
     partial(evaluate_on_gymnasium, "Pendulum-v1"),
     bar=-250,
     frames=2000,
+    short_frames=1500,
     frames_per_batch=1,
     batch_size=256,
     learning_rate=5e-3,
@@ -149,6 +152,7 @@ RECURRENT = Task(
     evaluate_on_cue_recall,
     bar=0.95,
     frames=10 * cue_recall.ENVS * cue_recall.STEPS,
+    short_frames=7 * cue_recall.ENVS * cue_recall.STEPS,
     frames_per_batch=cue_recall.ENVS * cue_recall.STEPS,
     batch_size=cue_recall.BATCH,
     learning_rate=cue_recall.LEARNING_RATE,

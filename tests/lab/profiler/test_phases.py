@@ -1,5 +1,6 @@
 """Each test plants a delay. A busy machine can only lengthen it, so lower bounds are safe."""
 
+import gc
 import time
 from dataclasses import replace
 
@@ -149,6 +150,29 @@ def test_the_same_work_has_the_same_phase_in_both_libraries(
         else:
             backward(agent.loss(batch))
     assert_holds_the_delay(p, phase)
+
+
+def test_a_full_garbage_collection_is_not_charged_to_the_phase_that_it_hits(method):
+    class SlowToFree:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(DELAY)
+
+    def policy(x):
+        SlowToFree()
+        gc.collect()
+        delay(p)
+        return x
+
+    started = time.perf_counter()
+    with rlnb.profile() as p:
+        TensorDictModule(policy, ["x"], ["action"])(TensorDict(x=torch.zeros(1)))
+    assert p.total <= time.perf_counter() - started
+    assert p.seconds["other"] >= p.gc_pause >= DELAY
+    assert_holds_the_delay(p, "policy")
+    assert any("garbage" in note for note in p.notes)
 
 
 def test_what_surrounds_the_block_does_not_count():

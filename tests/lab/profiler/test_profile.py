@@ -23,7 +23,8 @@ def process_state():
         signal.getitimer(signal.ITIMER_REAL),
     )
     switch = round(sys.getswitchinterval(), 5)
-    return timer, switch, sys.getprofile(), sys.gettrace(), set(threading.enumerate())
+    hooks = sys.getprofile(), sys.gettrace(), list(gc.callbacks)
+    return timer, switch, hooks, set(threading.enumerate())
 
 
 def test_the_phases_sum_to_the_wall_time(method):

@@ -23,9 +23,10 @@ def test_the_recurrent_agent_learns_with_rlnb():
     assert curve.frames == [0, RECURRENT.frames]
 
 
-def test_a_run_stops_when_its_seconds_are_spent():
-    *_, curve = learn(DQN, "torchrl", seconds=1e-9)
-    assert curve.frames == [0, DQN.frames_per_batch]
+@pytest.mark.parametrize(("tests", "frames"), [(2, [0, 24, 32]), (9, [0, 20, 24, 28, 32])])
+def test_the_tests_are_spread_over_the_updates(tests, frames):
+    *_, curve = learn(shorten(DQN), "torchrl", tests=tests)
+    assert curve.frames == frames and curve.seconds == sorted(curve.seconds)
 
 
 def test_the_gain_pairs_runs_by_seed():
@@ -39,11 +40,12 @@ def test_the_gain_pairs_runs_by_seed():
 
 
 def test_the_button_trains_and_redraws():
-    live = LiveCurves([shorten(DQN)], seconds=60)
+    live = LiveCurves([shorten(DQN)])
     empty = live.image.value
-    live.seed.value = 2
+    live.seed.value, live.length.value = 2, "full"
     live.button.click()
-    assert [(curve.contender, curve.seed) for curve in live.curves] == [("torchrl", 2), ("rlnb", 2)]
+    runs = [(curve.contender, curve.seed, curve.frames[-1]) for curve in live.curves]
+    assert runs == [("torchrl", 2, 32), ("rlnb", 2, 32)]
     assert live.image.value != empty and bytes(live.image.value).startswith(PNG)
     assert live.status.value == "" and not live.button.disabled
 
@@ -55,7 +57,7 @@ def test_the_button_survives_a_failure(error, words):
     def fail(policy):
         raise error
 
-    live = LiveCurves([replace(DQN, evaluate=fail)], seconds=1)
+    live = LiveCurves([replace(DQN, evaluate=fail)])
     live.button.click()
     assert words in live.status.value and not live.button.disabled
 
