@@ -26,9 +26,9 @@ __all__ = [
     "select_action_value",
     "slots_of",
     "split_into_chunks",
-    "stored_estimator",
     "torchrl_vmap",
     "tree_entries",
+    "validates_arguments",
     "without_nan_observations",
 ]
 
@@ -129,9 +129,9 @@ def drop_caches(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if not name.startswith("_cache")}
 
 
-def stored_estimator(loss: Any) -> Any:
-    """The loss's value estimator, or None if none has been built yet."""
-    return loss._modules.get("_value_estimator")
+def validates_arguments() -> bool:
+    """Whether distributions check their arguments. Importing TorchRL turns that off."""
+    return torch.distributions.Distribution._validate_args
 
 
 def reduce_loss(loss: Any, values: Tensor, batch: TensorDictBase) -> Tensor:

@@ -1,7 +1,7 @@
 """Mending the losses that choose a critic's inputs by the actor's keys, or that repeat steps."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -40,18 +40,26 @@ class SelectsByActorKeys(NonFunctionalLoss):
     Whatever the critic alone reads is lost there: "is_init" and the state, if it is recurrent.
     """
 
+    def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
+        actor = vars(self)["actor_network"]
+        if self.uses_vmap or isinstance(actor, ActorView):
+            return super().prepared_for(batch)
+        declared = {*actor.in_keys, self.tensor_keys.action}
+        wanted = [key for network in self.networks().values() for key in network.in_keys]
+        extra = [key for key in dict.fromkeys(wanted) if key not in declared]
+        if not extra and not self.recurrence and not _holds_rnn(actor):
+            return super().prepared_for(batch)
+        return self._with_actor_view(batch, extra)
+
     @contextmanager
-    def prepared_for(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
+    def _with_actor_view(
+        self, batch: TensorDictBase, extra: list[NestedKey]
+    ) -> Iterator[TensorDictBase]:
         own = vars(self)
         actor = own["actor_network"]
         with super().prepared_for(batch) as batch:
-            if self.uses_vmap or isinstance(actor, ActorView):
-                yield batch
-                return
-            wanted = [key for network in self.networks().values() for key in network.in_keys]
-            declared = {*actor.in_keys, self.tensor_keys.action}
-            extra = [key for key in dict.fromkeys(wanted) if key not in declared and key in batch]
-            own["actor_network"] = ActorView(actor, [*actor.in_keys, *extra], self)
+            present = [key for key in extra if key in batch]
+            own["actor_network"] = ActorView(actor, [*actor.in_keys, *present], self)
             try:
                 yield batch
             finally:
@@ -81,7 +89,7 @@ class RepeatsSteps(SelectsByActorKeys):
 
     def repeats_steps(self, module: nn.Module, data: TensorDictBase) -> bool:
         repeated = self.steps is not None and data.shape[-1] == self.steps * self.num_random
-        return repeated and any(isinstance(part, nn.RNNBase) for part in module.modules())
+        return repeated and _holds_rnn(module)
 
     def call_on_sequences(
         self, call: Callable[[TensorDictBase], TensorDictBase], module: nn.Module, data: Any
@@ -91,3 +99,7 @@ class RepeatsSteps(SelectsByActorKeys):
         copies = data.unflatten(-1, (self.steps, self.num_random)).unbind(-1)
         results = [call(copy.contiguous()) for copy in copies]
         return torch.stack(results, -1).flatten(-2, -1)
+
+
+def _holds_rnn(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.RNNBase) for part in module.modules())

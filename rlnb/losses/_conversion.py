@@ -29,7 +29,7 @@ def non_functional(loss: Loss) -> Loss:
     if not isinstance(loss, NonFunctionalLoss):
         loss.__class__ = _non_functional_class(type(loss))
         loss.finish_conversion()
-    loss.uses_vmap = False
+    loss.use_vmap(False)
     return loss
 
 

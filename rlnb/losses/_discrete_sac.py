@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl import objectives
 
 from rlnb._internals.losses import reduce_loss, select_action_value
+from rlnb.losses._categorical import probabilities
 from rlnb.losses._loss import NonFunctionalLoss, counterpart
 from rlnb.losses._soft import SoftActorCritic, require_same_shape
 from rlnb.losses._switch import general_path, make_non_functional
@@ -22,7 +23,7 @@ class DiscreteSACUpdate(SoftActorCritic):
         """Regresses each Q(s, a) on r + γ·Σ π(a'|s')·(min Q'(s', a') − α·log π(a'|s'))."""
         key = self.keys.action_value
         with torch.no_grad():
-            probs = self.head.get_dist(self.policy_on_next()).probs
+            probs, _ = probabilities(self.head, self.policy_on_next())
             log_probs = probs.where(probs != 0, 1e-8).log()
             next_q = self.critics_on_next(self.critic, self.target_weights(), key).amin(0)
             target = self.returns((probs * (next_q - self.alpha * log_probs)).sum(-1, keepdim=True))
@@ -33,14 +34,12 @@ class DiscreteSACUpdate(SoftActorCritic):
 
     def actor_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Σ π(a|s)·(α·log π(a|s) − min Q(s, a))."""
-        policy = self.head.get_dist(self.policy_on_root())
-        probs, log_probs = policy.probs, policy.logits
-        lowest = self.fixed_q().min(0).values
+        probs, log_probs = probabilities(self.head, self.policy_on_root())
+        lowest = self.fixed_q().amin(0)
         require_same_shape(log_probs, lowest, "the actor's logits", "the critic's values")
-        loss = reduce_loss(
-            self.loss, (probs * (self.alpha * log_probs - lowest)).sum(-1), self.root
-        )
-        return loss, {"log_prob": (probs.detach() * log_probs.detach()).sum(-1)}
+        loss = (probs * (self.alpha * log_probs - lowest)).sum(-1)
+        log_prob = (probs.detach() * log_probs.detach()).sum(-1)
+        return reduce_loss(self.loss, loss, self.root), {"log_prob": log_prob}
 
     def fixed_q(self) -> Tensor:
         """Q(s, ·) with no gradient for the critics. It does not depend on the actor's choice."""
@@ -51,7 +50,7 @@ class DiscreteSACUpdate(SoftActorCritic):
 
     def _inputs_need_grad(self) -> bool:
         inputs = (self.root.get(key, None) for key in self.critic.module.in_keys)
-        return any(value is not None and value.requires_grad for value in inputs)
+        return any(getattr(value, "requires_grad", False) for value in inputs)
 
 
 @counterpart

@@ -13,6 +13,7 @@ from rlnb._internals.losses import reduce_loss, select_action_value
 from rlnb.losses._lean import LeanUpdate
 from rlnb.losses._loss import NonFunctionalLoss, counterpart
 from rlnb.losses._networks import Network
+from rlnb.losses._steps import Values
 from rlnb.losses._switch import general_path, make_non_functional
 from rlnb.losses._weights import Weights, weights_for
 
@@ -28,22 +29,28 @@ class DQNUpdate(LeanUpdate):
         """Regresses Q(s, a) on r + γ·Q'(s', a'), where a' is the greedy action."""
         loss, keys = self.loss, self.keys
         weights = weights_for(self.network.module, loss.value_network_params)
-        q = self.on_root(self.network, weights)[keys.action_value]
+        wanted = keys.action_value, keys.action
+        both = self.on_both(self.network, weights, wanted) if loss.double_dqn else None
+        root, following = both or (self.on_root(self.network, weights, keys.action_value), None)
+        q = root[keys.action_value]
         taken = select_action_value(loss.action_space, self.root[keys.action], q)
-        target = self.returns(self.next_value(weights))
-        td_error = (taken.detach() - target.detach()).square().unsqueeze(-1)
-        self.root.set(keys.priority, td_error, inplace=True)
+        target = self.returns(self.next_value(weights, following))
         distance = objectives.distance_loss(taken, target, loss.loss_function)
+        td_error = (taken - target).detach().square().unsqueeze(-1)
+        self.root.set(keys.priority, td_error, inplace=True)
         return new_tensordict({"loss": reduce_loss(loss, distance, self.root)}, torch.Size())
 
-    def next_value(self, weights: Weights) -> Tensor:
+    def next_value(self, weights: Weights, following: Values | None) -> Tensor:
+        """Q'(s', a'). ``following`` has the trained network's outputs there, if they are known."""
         loss, keys, network = self.loss, self.keys, self.network
         target_weights = weights_for(network.module, loss.target_value_network_params)
         if not loss.double_dqn:
             key = self.estimator.tensor_keys.value
             return self.on_next(network, target_weights, [key])[key]
-        with torch.no_grad():  # the network being trained chooses, and the target network scores
-            action = self.on_next(network, weights, [keys.action])[keys.action]
+        if following is None:
+            with torch.no_grad():
+                following = self.on_next(network, weights, [keys.action])
+        action = following[keys.action]  # the trained network chooses, and the target scores
         q = self.on_next(network, target_weights, [keys.action_value])[keys.action_value]
         return select_action_value(loss.action_space, action, q, keepdim=True)
 

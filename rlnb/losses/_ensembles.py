@@ -26,7 +26,7 @@ def call_ensemble(
     shared = in_dim is None
     result = data.expand(size, *data.shape) if shared else data.copy()
     network = Network(module, one_by_one=one_by_one)
-    if network.stacks and method is None:
+    if network.stacks and not network.recurrent and method is None:
         values = network.run_stacked(weights, None, result)
         return result.update({key: values[key] for key in module.out_keys if key != "_"})
 

@@ -1,5 +1,7 @@
 """Value estimators that call their network twice instead of vmapping it over (root, next)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,19 @@ from rlnb.losses._weights import weights_for
 
 class NonFunctionalEstimator(NonFunctional, ValuePair):
     """Mixed in ahead of one of TorchRL's value estimators."""
+
+    @contextmanager
+    def prepared_for(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
+        # TorchRL freezes the network for the call, and afterwards unfreezes all of it.
+        parameters = [p for network in self.networks().values() for p in network.parameters()]
+        frozen = [p for p in parameters if not p.requires_grad]
+        try:
+            with super().prepared_for(batch) as batch:
+                yield batch
+        finally:
+            for parameter in frozen:
+                if parameter.requires_grad:
+                    parameter.requires_grad_(False)
 
     def value_pair(
         self,

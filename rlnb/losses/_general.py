@@ -33,7 +33,7 @@ class CrossQLoss(NonFunctionalLoss, objectives.CrossQLoss):
 
 
 @counterpart
-class DiscreteIQLLoss(SelectsByActorKeys, objectives.DiscreteIQLLoss):
+class DiscreteIQLLoss(NonFunctionalLoss, objectives.DiscreteIQLLoss):
     """TorchRL's ``DiscreteIQLLoss``, without vmap unless ``functional=True``."""
 
 

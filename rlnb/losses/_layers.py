@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict.nn import NormalParamExtractor
+from tensordict.nn import NormalParamExtractor, biased_softplus
 from torch import Tensor, nn
 from torch.nn import functional
 from torchrl.modules import MLP
@@ -52,6 +52,8 @@ def is_known(layer: Any) -> bool:
     kind = type(layer)
     if (kind not in RULES and kind not in WEIGHTLESS) or has_hooks(layer):
         return False
+    if kind is NormalParamExtractor:  # the user's own mapping may have weights
+        return all(type(child) is biased_softplus for child in children_of(layer).values())
     return all(map(is_known, children_of(layer).values())) if kind in _CHAINS else True
 
 
@@ -63,8 +65,9 @@ def _weight_and_bias(layer: Any, weights: Weights) -> tuple[Any, Any]:
 def _linear(layer: nn.Linear, weights: Weights, x: Tensor) -> Tensor:
     weight, bias = _weight_and_bias(layer, weights)
     if weight.ndim == 2:
-        return functional.linear(x, weight, bias)
-    rows = x if x.ndim == 3 else x.reshape(x.shape[0], -1, x.shape[-1])
+        # An RNN's output is a transposed view, for which `linear` takes a slower route.
+        return functional.linear(x.contiguous(), weight, bias)
+    rows = x if x.ndim == 3 else x.reshape(x.shape[0], x.shape[1:-1].numel(), x.shape[-1])
     y = rows.bmm(weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), rows, weight.mT)
     return y if rows is x else y.view(*x.shape[:-1], y.shape[-1])
 

@@ -1,14 +1,14 @@
 """The base of rlnb's losses: TorchRL's own code, with vmap replaced by regular calls."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
 
 from rlnb._internals.losses import VMAP_ATTRIBUTES
 from rlnb.losses._base import NonFunctional
@@ -23,9 +23,9 @@ class NonFunctionalLoss(NonFunctional):
 
     def __init__(self, *args: Any, functional: bool = False, **kwargs: Any) -> None:
         _check_switch(functional)
+        vars(self)["uses_vmap"] = functional
         super().__init__(*args, **kwargs)
         self.finish_conversion()
-        self.functional = functional
 
     @property
     def functional(self) -> bool:
@@ -35,23 +35,27 @@ class NonFunctionalLoss(NonFunctional):
     @functional.setter
     def functional(self, value: bool) -> None:
         _check_switch(value)
+        self.use_vmap(value)
+
+    def use_vmap(self, value: bool) -> None:
+        """Sets ``functional``, even in a loss where that name has another meaning, as in PPO."""
         self.uses_vmap = value
+        self._convert_estimators(self.children())  # type: ignore[attr-defined]
 
     def finish_conversion(self) -> None:
         for name in VMAP_ATTRIBUTES:
             vars(self).pop(name, None)
         super().finish_conversion()
 
-    @property
-    def value_estimator(self) -> Any:
+    def __setattr__(self, name: str, value: Any) -> None:
         # TorchRL builds an estimator at first use, or whenever asked to, so it is converted here.
-        estimator = super().value_estimator  # type: ignore[misc]
-        needs_it = not self.uses_vmap and getattr(estimator, "value_network", None) is not None
-        return convert_estimator(estimator) if needs_it else estimator
+        super().__setattr__(name, value)
+        self._convert_estimators([value])
 
-    @value_estimator.setter
-    def value_estimator(self, estimator: Any) -> None:
-        LossModule.value_estimator.fset(self, estimator)
+    def _convert_estimators(self, candidates: Iterable[Any]) -> None:
+        for value in () if self.uses_vmap else candidates:
+            if isinstance(value, ValueEstimatorBase) and value.value_network is not None:
+                convert_estimator(value)
 
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
         return nullcontext(batch) if self.uses_vmap else super().prepared_for(batch)

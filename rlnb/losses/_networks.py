@@ -1,6 +1,7 @@
 """Running a TensorDict network with given weights, alone or as an ensemble, without vmap."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 from torchrl.modules import ConvNet, GRUModule, LSTMModule
 from torchrl.modules.models.utils import SquashDims
 
-from rlnb._internals.losses import has_hooks
+from rlnb._internals.losses import children_of, has_hooks
 from rlnb.losses._layers import RULES, WEIGHTLESS
-from rlnb.losses._steps import CHAINS, STEP_RULES, WRAPPERS, Values, steps_of
+from rlnb.losses._steps import CHAINS, STEP_RULES, WRAPPERS, Values, only_passes_on, steps_of
 from rlnb.losses._weights import Weights, lent, members
 
 # Runs an LSTMModule or a GRUModule: (module, weights, input) -> output.
@@ -40,21 +41,30 @@ class Network:
     def __init__(self, module: Any, *, one_by_one: bool = False, part_of: Any = None) -> None:
         self.module, self.whole = module, module if part_of is None else part_of
         self.steps = None if skip_existing() else steps_of(module)
-        kinds = {type(step) for step in self.steps or ()}
-        self.recurrent = not kinds <= STEP_RULES.keys()
+        self.recurrent = bool(_rnns(self.steps or []))
         if self.recurrent and _reads_last_state(self.steps or []):
             self.steps = None
+        self.stacks = self.steps is not None and all(map(_stacks, self.steps))
         # With dropout, the order of the draws tells a loop from one batched call.
-        self.stacks = self.steps is not None and kinds <= WRAPPERS
         if one_by_one and self.stacks:
             self.stacks = self.is_repeatable()
 
-    def run(self, weights: Weights, data: Any, rnn: RunRecurrent | None = None) -> Any:
-        """The network's inputs and outputs, by key. ``data`` is left as it was."""
-        if self.steps is None or (self.recurrent and rnn is None):
+    def run(
+        self,
+        weights: Weights,
+        data: Any,
+        rnn: RunRecurrent | None = None,
+        *,
+        only: NestedKey | None = None,
+    ) -> Any:
+        """The network's inputs and outputs by key, or ``only`` one. ``data`` is left as it was."""
+        steps = self.steps
+        if steps is None or (self.recurrent and rnn is None):
             with lent(weights):
                 return self.module(data.copy())
-        return self._run_steps(weights, self._inputs(data), rnn)
+        if only is not None and steps and only_passes_on(steps[-1], only):
+            steps = steps[:-1]
+        return _run_steps(steps, weights, self._inputs(data), rnn)
 
     def run_ensemble(
         self,
@@ -66,37 +76,56 @@ class Network:
     ) -> Tensor:
         """The output ``key`` of every member on the same ``data``, stacked on a new first dim."""
         if self.stacks:
-            return self.run_stacked(weights, size, data)[key]
-        # Regular calls, one for each critic, so that a fused RNN kernel needs no vmap rule.
+            return self.run_stacked(weights, size, data, rnn)[key]
         return torch.stack([self.run(one, data, rnn)[key] for one in members(weights, size)])
 
-    def run_stacked(self, weights: Weights, size: int | None, data: Any) -> Values:
+    def run_stacked(
+        self, weights: Weights, size: int | None, data: Any, rnn: RunRecurrent | None = None
+    ) -> Values:
         """Every member at once. Without ``size``, ``data`` has a row for each member already."""
         values = self._inputs(data)
         if size is not None:
-            values.update({key: value.expand(size, *value.shape) for key, value in values.items()})
-        return self._run_steps(weights, values, None)
+            for key, value in values.items():
+                values[key] = value.expand(size, *value.shape)
+        return _run_steps(self.steps or [], weights, values, partial(_member_by_member, rnn))
 
     def is_repeatable(self) -> bool:
         """Whether a second pass over the same input is sure to equal the first."""
         return all(map(_is_repeatable, self.module.modules()))
 
     def data_keys(self) -> list[NestedKey]:
-        """The keys that the network reads, but for recurrent states and "is_init"."""
-        marks = {key for step in _rnns(self.steps or []) for key in step.in_keys[1:]}
+        """The keys that the network reads, but for the states and "is_init" that RNNs alone do."""
+        steps = self.steps or []
+        marks = {key for step in _rnns(steps) for key in step.in_keys[1:]}
+        marks -= {key for step in steps if type(step) in STEP_RULES for key in step.in_keys}
         return [key for key in self.module.in_keys if key not in marks]
 
     def _inputs(self, data: TensorDictBase | Values) -> Values:
-        found = ((key, data.get(key, None)) for key in self.module.in_keys)
-        return Values({key: value for key, value in found if value is not None})
-
-    def _run_steps(self, weights: Weights, values: Values, rnn: Any) -> Values:
-        for step in self.steps or ():
-            if rule := STEP_RULES.get(type(step)):
-                rule(step, weights, values)
-            else:
-                values[step.out_keys[0]] = rnn(step, weights, values[step.in_keys[0]])
+        values = Values()
+        for key in self.data_keys() if self.recurrent else self.module.in_keys:
+            if (value := data.get(key, None)) is not None:
+                values[key] = value
         return values
+
+
+def _run_steps(steps: list[Any], weights: Weights, values: Values, rnn: Any) -> Values:
+    for step in steps:
+        if rule := STEP_RULES.get(type(step)):
+            rule(step, weights, values)
+        else:
+            values[step.out_keys[0]] = rnn(step, weights, values[step.in_keys[0]])
+    return values
+
+
+def _member_by_member(rnn: Any, step: Any, weights: Weights, x: Tensor) -> Tensor:
+    """A fused RNN kernel takes one set of weights, so each member gets a regular call."""
+    own = {core: weights[core] for core in children_of(step).values()}
+    pairs = zip(members(own, len(x)), x.unbind(0), strict=True)
+    return torch.stack([rnn(step, one, rows) for one, rows in pairs])
+
+
+def _stacks(step: Any) -> bool:
+    return type(step) in WRAPPERS or type(step) not in STEP_RULES
 
 
 def _rnns(steps: list[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -21,6 +21,7 @@ from rlnb._internals.containers import new_tensordict
 from rlnb._internals.losses import children_of, current_alpha, distribution_body, reduce_loss
 from rlnb.losses._lean import LeanUpdate, require
 from rlnb.losses._networks import Network
+from rlnb.losses._steps import Values
 from rlnb.losses._weights import weights_for
 
 _ACTORS = (
@@ -37,6 +38,7 @@ class SoftActorCritic(LeanUpdate):
 
     qvalue_loss: Any
     actor_loss: Any
+    policy: tuple[Values, Values] | None = None  # on the root and on "next", if one pass gave both
 
     def __init__(self, loss: Any, batch: TensorDictBase) -> None:
         super().__init__(loss, batch)
@@ -48,6 +50,9 @@ class SoftActorCritic(LeanUpdate):
         require(type(self.head) in _HEADS and not children_of(self.head))
         require(self.head.distribution_class is not CompositeDistribution)
         self.actor = Network(distribution_body(actor), part_of=actor)
+        self.head_keys = {key: unravel_key(key) for key in self.head.in_keys}
+        groups = {key[0] for key in self.actor.module.out_keys if isinstance(key, tuple)}
+        require(groups.isdisjoint(self.head_keys.values()))  # the head reads tensors, not a group
         self.critic = Network(loss.qvalue_network, one_by_one=loss.deactivate_vmap)
         self.require_independent(self.actor, self.critic)
         self.find_sequences(self.actor, self.critic)
@@ -57,6 +62,7 @@ class SoftActorCritic(LeanUpdate):
 
     def forward(self) -> TensorDict:
         loss = self.loss
+        self.policy = self.on_both(self.actor, self.actor_weights, self.head.in_keys)
         loss_qvalue, critic_notes = self.qvalue_loss()
         loss_actor, actor_notes = self.actor_loss()
         log_prob = actor_notes["log_prob"]
@@ -77,9 +83,13 @@ class SoftActorCritic(LeanUpdate):
 
     def policy_on_root(self) -> dict[Any, Any]:
         """The parameters of the actor's distribution at the current steps, by key."""
+        if self.policy is not None:
+            return self._head_inputs(self.policy[0], self.root)
         return self._head_inputs(self.on_root(self.actor, self.actor_weights), self.root)
 
     def policy_on_next(self) -> dict[Any, Any]:
+        if self.policy is not None:
+            return self._head_inputs(self.policy[1], self.next)
         values = self.on_next(self.actor, self.actor_weights, self.head.in_keys)
         return self._head_inputs(values, self.next)
 
@@ -93,7 +103,7 @@ class SoftActorCritic(LeanUpdate):
         return reduce_loss(self.loss, distance, self.root), {"td_error": td_error}
 
     def _head_inputs(self, values: Any, data: TensorDict) -> dict[Any, Any]:
-        found = {key: values.get(key, None) for key in self.head.in_keys}
+        found = {key: values.get(plain, None) for key, plain in self.head_keys.items()}
         # An action mask goes from the batch straight to the distribution.
         return {key: data.get(key, None) if x is None else x for key, x in found.items()}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict
+from tensordict import NestedKey, TensorDict, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.modules import (
@@ -30,7 +30,12 @@ class Values(dict[NestedKey, Tensor]):
     """What the steps of one network have read and written so far."""
 
     def __missing__(self, key: NestedKey) -> Tensor:
-        raise KeyError(f"The network reads {key!r}, which the batch lacks. Add it to the batch.")
+        if (plain := unravel_key(key)) in self:  # ("action",) is another way to write "action"
+            return self[plain]
+        raise KeyError(
+            f"{key!r} is neither in the batch nor written by the network, which has {list(self)}. "
+            "Add it to the batch, or name the right key with the loss's set_keys."
+        )
 
 
 def steps_of(module: Any) -> list[Any] | None:
@@ -53,6 +58,15 @@ def steps_of(module: Any) -> list[Any] | None:
     if kind in STEP_RULES:
         return None if has_hooks(module) else [module]
     return [module] if fusable(module) else None
+
+
+def only_passes_on(step: Any, key: NestedKey) -> bool:
+    """Whether ``step`` writes ``key`` just as it read it, so that it adds nothing to that entry."""
+    return (
+        type(step) is QValueModule
+        and step.action_mask_key is None
+        and step.in_keys[0] == step.out_keys[1] == key
+    )
 
 
 def _wrapper(step: Any, weights: Weights, values: Values) -> None:

@@ -27,7 +27,7 @@ class TD3Update(LeanUpdate):
         self.critic = Network(loss.qvalue_network, one_by_one=loss.deactivate_vmap)
         self.require_independent(self.actor, self.critic)
         # TorchRL's TD3 takes from the root whatever "next" lacks, such as a fixed goal.
-        read = {*self.actor.data_keys(), *self.critic.data_keys()} - {self.keys.action}
+        read = {*self.actor.data_keys(), *self.critic.data_keys()} - {self.action_key}
         require(all(key in self.next or key not in self.root for key in read))
         self.find_sequences(self.actor, self.critic)
         self.critic_weights = weights_for(self.critic.module, loss.qvalue_network_params)
@@ -44,9 +44,8 @@ class TD3Update(LeanUpdate):
         weights = weights_for(self.actor.module, self.loss.actor_network_params)
         action = self.on_root(self.actor, weights)[self.keys.action]
         key = self.keys.state_action_value
-        q = self.critics_on_root(self.critic, detached(self.critic_weights), key, action).squeeze(
-            -1
-        )
+        weights = detached(self.critic_weights)
+        q = self.critics_on_root(self.critic, weights, key, action).squeeze(-1)
         return reduce_loss(self.loss, -q[0], self.root), {"state_action_value_actor": q.detach()}
 
     def value_loss(self) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,10 +1,17 @@
 """Small networks and batches for every loss, and a check of two losses against each other."""
 
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
-from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import (
+    NormalParamExtractor,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+)
 from torch import nn
 from torchrl import objectives
 from torchrl.data import Bounded
@@ -263,3 +270,69 @@ def tensors_of(loss):
         warnings.simplefilter("ignore")
         state = loss.state_dict()
     return {key: value.clone() for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def pair(name, *bodies, **options):
+    """rlnb's loss and TorchRL's, alike."""
+    return build(rlnb, name, *bodies, **options), build(objectives, name, *bodies, **options)
+
+
+def assert_agree(ours, theirs, batch):
+    assert_close(evaluate(ours, batch), evaluate(theirs, batch))
+
+
+@contextmanager
+def counting(owner, name):
+    """The list of the calls of a function or a method, which goes on working."""
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    with mock.patch.object(owner, name, counted):
+        yield calls
+
+
+def is_lean(loss, batch):
+    """Whether a call gets by without swapping parameters, as TorchRL's own code always does."""
+    with counting(TensorDictBase, "to_module") as swaps:
+        loss(batch.clone())
+    return not swaps
+
+
+def layered(*middle):
+    """A body with the given layers, or makers of layers, between two linear ones."""
+
+    def body(inputs, outputs):
+        layers = [make() for make in middle]
+        body = MLP(inputs, WIDTH, depth=0)
+        body.extend([*layers, nn.Linear(WIDTH, outputs)])
+        body.out_features = outputs
+        return body
+
+    return body
+
+
+def rename(networks, names):
+    """Makes the networks read and write other keys."""
+    for network in networks:
+        for module in network.modules():
+            for part in (module, vars(module).get("_det_part", module)):
+                for keys in ("in_keys", "out_keys"):
+                    if isinstance(vars(part).get(keys, vars(part).get(f"_{keys}")), list):
+                        old = getattr(part, keys)
+                        old[:] = [names.get(key, key) for key in old]
+
+
+def share_a_trunk(networks):
+    """An `edit` that makes the actor and the critic read the observation through the same layer."""
+    trunk = TensorDictModule(nn.Linear(OBS, OBS), ["observation"], ["hidden"])
+    actor, critic, *others = networks
+    rename(networks[:2], {"observation": "hidden"})
+    if isinstance(actor, ProbabilisticActor):
+        spec, actor = actor.spec, ProbabilisticTensorDictSequential(trunk, *actor.module)
+        actor.spec = spec
+    else:
+        actor = TensorDictSequential(trunk, actor)
+    return [actor, TensorDictSequential(trunk, critic), *others]
