@@ -12,12 +12,14 @@ __all__ = [
     "children_of",
     "fill_lazy_targets",
     "foreach_copy_",
+    "foreach_lerp",
     "foreach_lerp_",
     "mark_updated",
     "registries_of",
 ]
 
 foreach_copy_ = torch._foreach_copy_
+foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
 
 # The method that a subclass of TorchRL's updaters overrides to change the rule.
@@ -41,7 +43,7 @@ def mark_updated(loss: Any) -> None:
 
 def fill_lazy_targets(loss: Any, name: str) -> None:
     """A loss copies a lazy layer into its target when the target is next read."""
-    if vars(loss._modules[name]).get("uninitialized_keys"):
+    if getattr(loss._modules[name], "uninitialized_keys", None):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that there is no updater yet
             getattr(loss, name)

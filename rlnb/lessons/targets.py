@@ -179,8 +179,8 @@ def _rates() -> Iterator[tuple[float, int]]:
 def update_with_buffers(source: nn.Module, target: nn.Module, tau: float) -> None:
     for s, t in zip(source.parameters(), target.parameters(), strict=True):
         t.lerp_(s, tau)
-    for s, t in zip(source.buffers(), target.buffers(), strict=True):
-        t.copy_(s)  # a running mean is an average already, and a counter cannot be averaged
+    for latest, buffer in zip(source.buffers(), target.buffers(), strict=True):
+        buffer.copy_(latest)  # a running mean is an average already, and a count has none
 
 
 def _networks() -> Iterator[tuple[nn.Module, nn.Module, float]]:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from rlnb._internals.targets import children_of, fill_lazy_targets, registries_of
 
@@ -102,7 +101,12 @@ def distinct(pairs: Iterable[Pair]) -> list[Pair]:
 
 def has_address(tensor: Tensor) -> bool:
     """Whether ``data_ptr`` locates the values. Lazy, sparse and sharded tensors have none."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return type(tensor) in (Tensor, nn.Parameter, nn.Buffer) and tensor.layout is torch.strided
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """As torch's function of this name, which torch.compile cannot trace."""
+    return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
 
 def _identity(tensor: Tensor) -> Hashable:
@@ -128,15 +132,7 @@ def _match(
             )
         is_parameter = isinstance(leader, nn.Parameter) or name in weights
         is_continuous = follower.dtype.is_floating_point or follower.dtype.is_complex
-        is_weight = is_parameter and is_continuous and not _is_infinite_constant(leader)
-        yield Pair(prefix + name, leader, follower, is_weight)
-
-
-def _is_infinite_constant(tensor: Tensor) -> bool:
-    """A mask of −∞ may be kept as a frozen parameter, and its average with itself is NaN."""
-    if tensor.requires_grad or tensor.is_meta or not has_address(tensor):
-        return False
-    return bool(tensor.isinf().any())
+        yield Pair(prefix + name, leader, follower, is_parameter and is_continuous)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

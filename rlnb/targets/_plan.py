@@ -6,10 +6,9 @@ from operator import is_
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from rlnb._internals.targets import foreach_copy_, foreach_lerp_
-from rlnb.targets._pairs import Pair, Pairing, distinct, has_address
+from rlnb.targets._pairs import Pair, Pairing, distinct, has_address, is_lazy
 from rlnb.targets._precision import average_narrow, is_narrow
 
 Group = tuple[list[Tensor], list[Tensor]]  # targets, sources
@@ -29,11 +28,11 @@ class Plan:
     def __init__(self, pairing: Pairing) -> None:
         pairs = distinct(pairing.pairs)
         self.is_empty = not pairs
-        self.pairs = [pair for pair in pairs if not is_lazy(pair.source)]
-        plain = [_aliased(pair) for pair in self.pairs if _is_plain(pair)]
+        self.pairs = [_spare_infinities(pair) for pair in pairs if not is_lazy(pair.source)]
+        plain = [_aliased(pair) for pair in self.pairs if is_plain(pair)]
         self._weights = _group([pair for pair in plain if pair.is_weight])
         self._buffers = _group([pair for pair in plain if not pair.is_weight])
-        self._unusual = [pair for pair in self.pairs if not _is_plain(pair)]
+        self._unusual = [pair for pair in self.pairs if not is_plain(pair)]
 
         # What is_current compares. Holding the old objects and their memory means that neither
         # can be reused for a new tensor, which would hide the change.
@@ -90,7 +89,7 @@ class Plan:
             target.copy_(source)
 
 
-def _is_plain(pair: Pair) -> bool:
+def is_plain(pair: Pair) -> bool:
     """Whether a foreach call gives the right answer for this pair."""
     _, source, target, is_weight = pair
     return (
@@ -100,6 +99,14 @@ def _is_plain(pair: Pair) -> bool:
         and source.dtype == target.dtype
         and not (is_weight and is_narrow(target))
     )
+
+
+def _spare_infinities(pair: Pair) -> Pair:
+    """Copy a mask of −∞ that is kept as a frozen parameter: its average with itself is NaN."""
+    name, source, target, is_weight = pair
+    if is_weight and not source.requires_grad and has_address(source) and not source.is_meta:
+        return Pair(name, source, target, not source.isinf().any())
+    return pair
 
 
 def _aliased(pair: Pair) -> Pair:

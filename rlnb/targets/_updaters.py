@@ -1,7 +1,7 @@
 """SoftUpdate and HardUpdate, with the arguments and state dicts of TorchRL's."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -12,9 +12,10 @@ from torchrl import objectives
 from torchrl.objectives.utils import TargetNetUpdater
 
 from rlnb._internals.targets import TORCHRL_STEP_HOOK, mark_updated
-from rlnb.targets._pairs import pair_loss, pair_modules, target_holders
+from rlnb.targets._pairs import Pairing, pair_loss, pair_modules, target_holders
 from rlnb.targets._plan import Plan
 from rlnb.targets._precision import float32_copy, is_narrow
+from rlnb.targets._traced import Traced, can_trace
 
 
 class Updater(TargetNetUpdater):
@@ -58,31 +59,33 @@ class Updater(TargetNetUpdater):
         self._current_plan().copy()
         self.initialized = True
 
+    def step(self) -> None:
+        """Make one update. Call it after each optimizer step."""
+        if not is_dynamo_compiling():
+            self._update(self._current_plan)
+        elif can_trace(pairs := self._pairing().pairs):
+            self._update(lambda: Traced(pairs))
+        else:
+            self._step_outside_the_graph()
+
+    @torch.compiler.disable
+    def _step_outside_the_graph(self) -> None:
+        self._update(self._current_plan)
+
+    def _update(self, get_plan: Callable[[], Plan | Traced]) -> None:
+        raise NotImplementedError
+
     def _current_plan(self) -> Plan:
         plan = self._plan
         if plan is None or not plan.is_current():
-            if self.source is None or self.target is None:
-                pairing = pair_loss(self.loss_module)
-            else:
-                pairing = pair_modules(self.source, self.target)
             with torch.inference_mode(False):  # the plan outlives this call
-                plan = self._plan = Plan(pairing)
+                plan = self._plan = Plan(self._pairing())
         return plan
 
-    @torch.compiler.disable
-    def _step_uncompiled(self) -> None:
-        """A compiled graph would keep the addresses that it saw first, and never check them."""
-        self._update()
-
-    def _update(self) -> None:
-        raise NotImplementedError
-
-    def step(self) -> None:
-        """Make one update. Call it after each optimizer step."""
-        if is_dynamo_compiling():
-            self._step_uncompiled()
-        else:
-            self._update()
+    def _pairing(self) -> Pairing:
+        if self.source is None or self.target is None:
+            return pair_loss(self.loss_module)
+        return pair_modules(self.source, self.target)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the plan would point at copies of the aliases, not at the copied networks.
@@ -137,8 +140,8 @@ class SoftUpdate(Updater, objectives.SoftUpdate):
     def tau(self, value: float) -> None:
         self.eps = 1 - _share("tau", value)
 
-    def _update(self) -> None:
-        self._current_plan().average(1 - self.eps, self._precise)
+    def _update(self, get_plan: Callable[[], Plan | Traced]) -> None:
+        get_plan().average(1 - self.eps, self._precise)
 
     def init_(self) -> None:
         """Copy every source into its target."""
@@ -195,11 +198,11 @@ class HardUpdate(Updater, objectives.HardUpdate):
         self.counter = 0
         Updater.__init__(self, loss_module, source, target, sync)
 
-    def _update(self) -> None:
+    def _update(self, get_plan: Callable[[], Plan | Traced]) -> None:
         if self.counter + 1 < self.value_network_update_interval:
             self.counter += 1
         else:
-            self._current_plan().copy()
+            get_plan().copy()
             self.counter = 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from rlnb._internals import targets as internals
 from tests.targets.builders import dqn
 
 
-def test_foreach_calls_work_in_place():
+def test_foreach_calls():
     targets = [torch.zeros(1), torch.zeros(2)]
     internals.foreach_lerp_(targets, [torch.ones(1), torch.ones(2)], 0.25)
     assert torch.cat(targets).tolist() == [0.25] * 3
+    assert internals.foreach_lerp(targets, targets, 0.5)[0] is not targets[0]
     internals.foreach_copy_(targets, [torch.ones(1), torch.ones(2)])
     assert torch.cat(targets).tolist() == [1] * 3
 

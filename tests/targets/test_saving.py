@@ -1,4 +1,4 @@
-"""Checkpoints, copies and compilation."""
+"""Checkpoints and copies."""
 
 import io
 import pickle
@@ -15,7 +15,6 @@ from tests.targets.builders import (
     assert_follows,
     dqn,
     modules,
-    seeded,
     sides,
     small,
     state,
@@ -144,25 +143,3 @@ def test_a_copy_goes_on_exactly(copy, rule, options):
         run(updater.source, updater, range(3, 9))
     assert_equal(state(copied.target), state(original.target))
     assert_equal(copied.state_dict(), original.state_dict())
-
-
-@pytest.mark.parametrize(("rule", "options"), RULES)
-def test_the_same_result_under_compile(rule, options):
-    def outcome(wrap):
-        loss = seeded(dqn)
-        updater = rule(loss, **options)
-
-        def update():
-            for parameter in parameters:
-                parameter.data.mul_(1.5)
-            updater.step()
-
-        parameters, update = list(loss.parameters()), wrap(update)
-        for step in range(9):
-            if step == 5:
-                loss.double()
-            update()
-        return state(loss)
-
-    compiled = outcome(lambda update: torch.compile(update, backend="aot_eager"))
-    assert_equal(compiled, outcome(lambda update: update))
