@@ -15,6 +15,7 @@ from torchrl.modules import SafeModule
 from rlnb._internals import subsequence as private
 from rlnb.subsequence._keys import key_set, outer_keys, real_keys
 from rlnb.subsequence._sequences import (
+    NetworkSubsequence,
     PolicySubsequence,
     ProbabilisticSubsequence,
     Subsequence,
@@ -67,6 +68,8 @@ def _assemble(
     _fill(result, members, named=isinstance(parent.module, nn.ModuleDict))
     if isinstance(result, ProbabilisticTensorDictSequential):
         _complete_actor(result, parent, members)
+    elif isinstance(result, NetworkSubsequence) and runs_as_actor(parent):
+        result.exploration = parent.default_interaction_type
     if isinstance(parent, SafeModule) or isinstance(vars(parent).get("spec"), Composite):
         written = key_set(result.out_keys)
         specs = {
@@ -84,7 +87,11 @@ def _choose_class(
         return type(parent)
     draws = [isinstance(member, _SAMPLERS) for member in members.values()]
     if runs_as_actor(parent):
-        return ProbabilisticSubsequence if any(draws) else Subsequence
+        if any(draws):
+            return ProbabilisticSubsequence
+        return Subsequence if parent.return_composite else NetworkSubsequence
+    if isinstance(parent, NetworkSubsequence):
+        return NetworkSubsequence
     offers_distribution = outermost or isinstance(parent, PolicySubsequence)
     return PolicySubsequence if draws[-1] and offers_distribution else Subsequence
 
@@ -108,9 +115,10 @@ def _complete_actor(
     _fill(head, {name: members[name] for name in first}, isinstance(actor.module, nn.ModuleDict))
     was_composite = runs_as_actor(parent) and parent.return_composite
     same_last = last == next(reversed(private.members_of(parent)))
-    private.set_head(
-        actor,
-        head,
-        composite=was_composite or not isinstance(members[last], _SAMPLERS),
-        draws=private.draws_sample(parent) or not same_last,
-    )
+    composite = was_composite or not isinstance(members[last], _SAMPLERS)
+    draws = private.draws_sample(parent) or not same_last
+    private.set_head(actor, head, composite=composite, draws=draws)
+    if not draws:  # the last member reads the sample that it scores, without declaring it
+        known = key_set([*actor.in_keys, *head.out_keys])
+        samples = getattr(members[last], "dist_sample_keys", [])
+        actor.in_keys = [*actor.in_keys, *(key for key in samples if not known.overlapping(key))]

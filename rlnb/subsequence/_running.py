@@ -33,7 +33,7 @@ def can_run_directly(sequence: TensorDictSequential, data: Any) -> bool:
 def run_directly(sequence: TensorDictSequential, data: TensorDictBase) -> TensorDictBase:
     for name, module in private.members_of(sequence).items():
         try:
-            if not _shortcut(module, data):
+            if not shortcut(module, data):
                 data = private.call_member(sequence, module, data)
         except Exception as error:
             if hasattr(error, "add_note"):  # Python 3.11 and later
@@ -42,7 +42,7 @@ def run_directly(sequence: TensorDictSequential, data: TensorDictBase) -> Tensor
     return data
 
 
-def _shortcut(module: Any, data: TensorDictBase) -> bool:
+def shortcut(module: Any, data: TensorDictBase) -> bool:
     """Do what ``module(data)`` does and return True, or do nothing and return False."""
     call = type(module) in _WRAPPERS and type(data) is TensorDict and private.plain_call(module)
     if not call:

@@ -3,7 +3,13 @@
 from typing import Any
 
 from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
+from tensordict.nn import (
+    InteractionType,
+    ProbabilisticTensorDictSequential,
+    TensorDictSequential,
+    set_interaction_type,
+)
+from tensordict.nn.probabilistic import interaction_type
 from torch import nn
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
@@ -22,6 +28,22 @@ class Subsequence(TensorDictSequential):
         if is_compiling() or kwargs or len(args) != 1 or not can_run_directly(self, args[0]):
             return TensorDictSequential.forward(self, *args, **kwargs)
         return run_directly(self, args[0])
+
+
+class NetworkSubsequence(Subsequence):
+    """A selection from an actor, without its distribution.
+
+    An actor runs its network under the distribution's default exploration type, which layers such
+    as ``ConsistentDropout`` read. So does this.
+    """
+
+    exploration: InteractionType | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if interaction_type() is not None:
+            return super().forward(*args, **kwargs)
+        with set_interaction_type(self.exploration):
+            return super().forward(*args, **kwargs)
 
 
 class ProbabilisticSubsequence(ProbabilisticTensorDictSequential):
@@ -71,6 +93,7 @@ _FORWARDS = (
     TensorDictSequential.forward,
     ProbabilisticTensorDictSequential.forward,
     Subsequence.forward,
+    NetworkSubsequence.forward,
     PolicySubsequence.forward,
 )
 
