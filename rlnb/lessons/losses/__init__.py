@@ -7,8 +7,8 @@ from rlnb.lab import Benchmark
 from rlnb.lessons.losses._ensembles import lstm_ensemble
 from rlnb.lessons.losses._exercises import (
     actor_loss_exercise,
+    layer_norm_exercise,
     loop_ensemble_exercise,
-    stacked_linear_exercise,
 )
 from rlnb.lessons.losses._networks import recurrent_networks, sac_networks, sequences, transitions
 from rlnb.lessons.losses._workloads import (
@@ -19,12 +19,17 @@ from rlnb.lessons.losses._workloads import (
     same_actor_loss,
     td3,
 )
+from rlnb.losses._discrete_sac import DiscreteSACUpdate
+from rlnb.losses._networks import Network, _member_by_member
 
 __all__ = [
     "BENCHMARKS",
+    "ENSEMBLE_CALLS",
     "EXERCISES",
+    "SHARED_PASS",
     "actor_loss_exercise",
     "dqn",
+    "layer_norm_exercise",
     "loop_ensemble_exercise",
     "lstm_ensemble",
     "recurrent_networks",
@@ -33,10 +38,13 @@ __all__ = [
     "sac",
     "sac_networks",
     "sequences",
-    "stacked_linear_exercise",
     "td3",
     "transitions",
 ]
+
+# The parts of rlnb that the lesson shows.
+ENSEMBLE_CALLS = Network.run_ensemble, _member_by_member
+SHARED_PASS = DiscreteSACUpdate.fixed_q
 
 _VMAP, _LOOP = "torchrl vmap", "torchrl loop"
 _LSTM = "DiscreteSAC, LSTM 64, 16×64 steps"
@@ -108,4 +116,4 @@ BENCHMARKS = [
     _row("cuda-dqn-64", "DQN, MLP 64×2, batch 64, CUDA", dqn, device="cuda"),
 ]
 
-EXERCISES = [stacked_linear_exercise, loop_ensemble_exercise, actor_loss_exercise]
+EXERCISES = [layer_norm_exercise, loop_ensemble_exercise, actor_loss_exercise]

@@ -12,14 +12,15 @@ from torch.func import functional_call, stack_module_state
 from rlnb.lab import Exercise
 
 
-def stacked_linear(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-    return torch.baddbmm(bias.unsqueeze(1), x.expand(len(weight), -1, -1), weight.mT)
+def stacked_layer_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
+    shape = len(gain), *[1] * (x.ndim - 2), -1
+    return nn.functional.layer_norm(x, x.shape[-1:]) * gain.view(shape) + shift.view(shape)
 
 
-def _linear_cases() -> Iterator[tuple[Tensor, ...]]:
-    for members, outputs, inputs, batch in [(1, 1, 1, 1), (2, 2, 2, 2), (2, 3, 4, 5), (7, 1, 3, 2)]:
-        shapes = (members, outputs, inputs), (members, outputs), (batch, inputs)
-        yield tuple(torch.randint(-3, 4, shape).float() for shape in shapes)
+def _layer_norm_cases() -> Iterator[tuple[Tensor, ...]]:
+    for shape in [(1, 2), (2, 3), (2, 2, 3), (3, 4, 2), (2, 2, 2, 3)]:
+        gain, shift = torch.randint(1, 5, (2, shape[0], shape[-1])).float()
+        yield gain, shift, torch.randn(shape)
 
 
 def loop_ensemble(gru: nn.GRU, stacked: dict[str, Tensor], x: Tensor) -> Tensor:
@@ -67,6 +68,6 @@ def _with_both_gradients(
     }
 
 
-stacked_linear_exercise = Exercise(stacked_linear, _linear_cases)
+layer_norm_exercise = Exercise(stacked_layer_norm, _layer_norm_cases)
 loop_ensemble_exercise = Exercise(loop_ensemble, _gru_cases, run=_with_weight_gradients)
 actor_loss_exercise = Exercise(actor_loss, _critic_cases, run=_with_both_gradients)
