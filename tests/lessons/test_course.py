@@ -58,3 +58,10 @@ def test_links_lead_somewhere(path):
 @every_notebook
 def test_every_lesson_has_the_same_installer(path):
     assert installer(path) == installer(NOTEBOOKS[0])
+
+
+@every_notebook
+def test_only_the_set_up_cell_is_exempt_from_comparison(path):
+    first, *others = cells(path, "code")
+    assert first["metadata"] == {"tags": ["nbval-ignore-output"]}
+    assert not [c for c in others if c["metadata"] or "NBVAL" in "".join(c["source"])]
