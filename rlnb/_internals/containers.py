@@ -118,7 +118,7 @@ def new_like(template: TensorDict, entries: dict[str, Any]) -> TensorDict:
     return result
 
 
-def is_plain_stack(value: object) -> bool:
+def is_plain_stack(value: Any) -> bool:
     """Whether ``value`` is exactly a lazy stack, has members, and shows them without hooks."""
     return (
         type(value) is LazyStackedTensorDict
@@ -165,13 +165,13 @@ def tensorclass_fields(instance: Any) -> set[str]:
     return set(instance.__expected_keys__)
 
 
-def has_members(value: object) -> bool:
+def has_members(value: Any) -> bool:
     """Like ``is_plain_stack``, but also for subclasses, such as a stack of non-tensor data."""
     return (
         # The metaclass makes isinstance slow when its answer is no.
         LazyStackedTensorDict in type(value).__mro__
-        and value._hook_out is None  # type: ignore[attr-defined]
-        and bool(value.tensordicts)  # type: ignore[attr-defined]
+        and value._hook_out is None
+        and bool(value.tensordicts)
     )
 
 

@@ -113,7 +113,7 @@ def _hide_rows(rows: list[Any], level: int) -> Any:
     tables = [read(row) for row in rows]
     entries = {}
     for key in {key: None for table in tables for key in table}:
-        column = [table.get(key) for table in tables]
+        column: list[Any] = [table.get(key) for table in tables]
         if are_alike(column) and -1 not in column[0].shape:
             entries[key] = _hide_rows(column, level)
         else:

@@ -17,6 +17,7 @@ __all__ = ["check_leaf", "with_variable_dim"]
 _PROJECT = "spec.project(value) gives a value that is inside."
 
 
+@torch.compiler.disable  # a check branches on values, so there is nothing to compile
 def check_leaf(spec: Any, value: Any) -> None:
     """Raise ``OutOfSpecError`` unless ``value``, a sample or a batch of them, is in ``spec``."""
     if is_stock(spec, "is_in") and isinstance(spec, (Bounded, Unbounded, Categorical, OneHot)):

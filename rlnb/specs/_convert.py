@@ -7,6 +7,7 @@ than the conversion, so it runs only when asked for.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
@@ -105,6 +106,7 @@ def _convert(conversion: _Conversion, spec: Any, value: Any, safe: bool) -> Any:
     return conversion.leaf(spec, value)
 
 
+@torch.compiler.disable  # when traced, it refuses values that match
 def _check_choice(spec: Any, value: Any) -> None:
     """Each sample must match one of the choices, and the samples need not match the same one."""
     if any(_matches(choice, value) for choice in choices_of(spec)):

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, OneHot
 
 import rlnb
-from tests.specs.zoo import ZOO, assert_same, seeded
+from tests.specs.zoo import ZOO, assert_same, generator, seeded
 
 
 class Work(TorchDispatchMode):
@@ -102,6 +102,18 @@ def test_masks_and_unplanned_draws_give_the_same_values_when_compiled():
     assert_same(seeded(fast), seeded(rlnb.rand, spec, 20))
     spec["a"].update_mask(torch.tensor([True, False, False, False]))
     assert not fast()["a"].any()
+
+
+def test_a_generator_a_choice_and_a_check_work_across_graph_breaks():
+    spec = Composite(a=ZOO["choice"](), b=ZOO["bounded unit"](), c=Categorical(3))
+    draw = rlnb.sampler(spec)
+
+    def encode(source):
+        return rlnb.to_one_hot(spec, draw(20, generator=source), safe=True)
+
+    assert_same(compiled(encode)(generator()), encode(generator()))
+    with pytest.raises(ValueError, match="9 is not one of"):
+        compiled(rlnb.to_one_hot)(Categorical(3), torch.tensor(9), safe=True)
 
 
 def test_conversions_compile_to_one_graph():
