@@ -1,5 +1,6 @@
 """The private parts of TorchRL's envs, transforms and modules that the stepping engine reaches."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,47 +16,6 @@ from torchrl.envs.utils import (
     _make_compatible_policy,
     _terminated_or_truncated,
 )
-
-__all__ = [
-    "GYM_METHODS",
-    "MDP_METHODS",
-    "RESET_METHODS",
-    "STEP_METHODS",
-    "TRANSFORM_METHODS",
-    "allows_done_after_reset",
-    "as_tensordict_policy",
-    "child",
-    "children",
-    "complete_flags",
-    "complete_outcome",
-    "deterministic_part",
-    "draws_plainly",
-    "encoding_is_checked",
-    "ended_members",
-    "finished_members",
-    "gym_env_of",
-    "has_dynamic_specs",
-    "has_global_hooks",
-    "has_hooks",
-    "has_static_groups",
-    "has_worker_died",
-    "inverse_call",
-    "is_finished",
-    "is_positional",
-    "keys_of",
-    "overridden",
-    "own_reset",
-    "own_step",
-    "own_step_mdp",
-    "post_step_hook",
-    "resets_itself",
-    "selects_outputs",
-    "stop_workers",
-    "takes_arrays",
-    "transform_step",
-    "transforms_of",
-    "write_outputs",
-]
 
 Step = Callable[[TensorDictBase], TensorDictBase]
 
@@ -74,6 +34,11 @@ def overridden(instance: object, base: type, names: Iterable[str]) -> str | None
         if name in own or getattr(kind, name) != getattr(base, name):
             return name
     return None
+
+
+def version_of(tensor: torch.Tensor) -> float:
+    """How often torch has written to ``tensor``, or NaN, which equals nothing, if unknown."""
+    return math.nan if tensor.is_inference() else tensor._version
 
 
 # Envs
@@ -235,6 +200,14 @@ def child(module: nn.Module, name: str) -> Any:
 def children(sequence: nn.Module) -> Iterable[nn.Module]:
     """The members of a ``TensorDictSequential``, repeated ones included."""
     return sequence._modules["module"]._modules.values()
+
+
+def layers(network: nn.Sequential) -> Iterable[Any]:
+    return network._modules.values()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def keys_of(module: TensorDictModuleBase) -> tuple[list[Any], list[Any]]:

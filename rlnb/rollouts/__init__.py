@@ -6,10 +6,13 @@
 ``_direct``     ``env.step`` without its per-step look-ups
 ``_gym``        A Gymnasium env, called without TorchRL's wrapper
 ``_transforms`` The bookkeeping transforms, on plain dicts
+``_advance``    From one step's outcome to the next step's input
 ``_resets``     New episodes for some members of a batch
 ``_policy``     A TensorDict policy, run without its per-call plumbing
 ``_heads``      The usual last modules of a policy, likewise
-``_record``     Copies that later steps cannot change, and stacking them
+``_networks``   The perceptron inside a policy, likewise
+``_copies``     Copies that later steps cannot change
+``_record``     Stacking them
 ``_layout``     The same keys and dtypes in every batch of a collection
 ``_checks``     Errors that name their cause
 =============== ==========================================================================

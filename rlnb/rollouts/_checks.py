@@ -147,6 +147,18 @@ def explain_policy_failure(error: Exception, policy: Any, data: TensorDictBase) 
         ) from error
 
 
+def check_writes_actions(policy: Any, env: EnvBase) -> None:
+    """After random frames, the env would not miss the action: it would repeat the last one."""
+    if not isinstance(policy, TensorDictModuleBase) or not getattr(policy, "out_keys", None):
+        return
+    written = {key if isinstance(key, str) else key[0] for key in policy.out_keys}
+    if not any((key if isinstance(key, str) else key[0]) in written for key in env.action_keys):
+        raise KeyError(
+            f"The env needs the action {env.action_keys}, but the policy writes "
+            f"{policy.out_keys}. Change the policy's out_keys."
+        )
+
+
 def explain_env_failure(error: Exception, env: EnvBase, data: TensorDictBase) -> None:
     """Raise a ``KeyError`` from ``error`` if the env lacks an action."""
     missing = [key for key, _, value in _leaves(env.full_action_spec, data) if value is None]

@@ -58,6 +58,8 @@ def collect(
     policy = private.as_tensordict_policy(policy, env, by_position=False)
     if isinstance(policy, nn.Module):
         set_exploration_modules_spec_from_env(policy, env)
+    if random_frames > 0:
+        _checks.check_writes_actions(policy, env)
     steps = -(-frames_per_batch // env.batch_size.numel())
     return Collection(
         env, policy, steps, total, random_frames, exploration_type, auto_cast_to_device, device
@@ -111,6 +113,8 @@ class Collection:
                 batch = self._gather()
         except BaseException as error:
             _checks.recover(self.env, error)
+            if isinstance(error, StopIteration):  # a `for` loop would take it for the end
+                raise RuntimeError("The env or the policy raised StopIteration.") from error
             raise
         self.frames += self._frames_per_batch
         return batch if self._device is None else move(batch, self._device)
@@ -123,6 +127,7 @@ class Collection:
             data = self._start()
         act = engine.act_at_random if self.frames < self.init_random_frames else engine.act
         recorder = Recorder(data.ndim)
+        engine.outcomes = {}  # other code has run since, and may have used the env
         for _ in range(self._steps):
             row, data, ended = engine.step(act(data), resets=True)
             recorder.append(row)

@@ -14,13 +14,13 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
-from rlnb._internals.containers import entries_of, is_plain_stack
-from rlnb.mdp import step_mdp
+from rlnb._internals.containers import entries_of
 from rlnb.rollouts import _checks
+from rlnb.rollouts._advance import Advance
+from rlnb.rollouts._copies import Copies, save_inputs, snapshot
 from rlnb.rollouts._direct import DirectStep
 from rlnb.rollouts._paths import plan_for
 from rlnb.rollouts._policy import Policy, random_policy, run_policy
-from rlnb.rollouts._record import Copies, save_inputs, snapshot
 from rlnb.rollouts._resets import Reset
 
 
@@ -36,17 +36,6 @@ def move(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:
 def _device_of_policy(policy: Any) -> torch.device | None:
     parameters = policy.parameters() if hasattr(policy, "parameters") else ()
     return next((parameter.device for parameter in parameters), None)
-
-
-def _paths_and_prefixes(keys: list[Any]) -> set[tuple[str, ...]]:
-    paths = [(key,) if isinstance(key, str) else key for key in keys]
-    return {path[:end] for path in paths for end in range(1, len(path) + 1)}
-
-
-def _spent(keys: list[Any], kept: list[Any]) -> Any:
-    """The keys that the next step does not need. A lone key is quicker to parse than a list."""
-    spent = [key for key in keys if key not in kept]
-    return spent[0] if len(spent) == 1 else spent
 
 
 class Engine:
@@ -73,16 +62,15 @@ class Engine:
             self.transition = DirectStep(env, plan, declares_keys and not is_watched)
             self.constant = self.transition.constant
         self.hook = private.post_step_hook(env)
+        self.advance = Advance(env)
         self.reset_finished = Reset(env)
         self.steps = 0
 
         self.done_keys = env.done_keys
         self.has_flat_flags = all(type(key) is str for key in self.done_keys)
-        self.listed = _paths_and_prefixes(env.observation_keys + env.state_keys + env.done_keys)
-        self.reward_keys = _spent(env.reward_keys, kept=env.state_keys)
-        self.action_keys = _spent(env.action_keys, kept=env.observation_keys)
-        if private.overridden(env, EnvBase, ["_step_mdp"]) or private.has_static_groups(env):
-            self.advance = private.own_step_mdp(env)  # type: ignore[method-assign]
+        self.blanks: dict[Any, Tensor] = {}
+        self.outcomes: Copies = {}  # of the last step
+        self.is_watched, self.device = is_watched, env.device
 
     def act(self, data: TensorDictBase) -> TensorDictBase:
         """Add the policy's action to ``data``."""
@@ -114,10 +102,13 @@ class Engine:
         Returns the row to record, the input of the next step, and whether any done flag is set.
         With ``resets``, finished episodes are replaced by new ones in that input.
         """
-        is_first, copies = self.steps == 0, Copies()
+        is_first = self.steps == 0
         if is_first:
             _checks.check_inputs(self.env, data)
-        save_inputs(data, copies, self.constant)
+        if resets and self.device is not None and data.device != self.device:
+            data = move(data, self.device)  # as `step_and_maybe_reset` does, and `step` does not
+        inputs: Copies = {}
+        save_inputs(data, inputs, self.outcomes)
         delegates = resets and self.delegates
         try:
             if delegates:
@@ -135,39 +126,29 @@ class Engine:
             following = self.advance(stepped)
             if self.hook is not None:
                 stepped, following = self.hook(stepped, following)
+        self.outcomes = {}
+        ended = self._read_flags(stepped.get("next") if delegates else following)
         # Recorded before any reset, so that an episode's last observation is the true one.
-        row = snapshot(stepped, copies, self.constant)
-        ended = self._any_flag(stepped.get("next") if delegates else following)
+        row = snapshot(stepped, inputs, self.outcomes)
+        if self.is_watched or delegates:
+            self.outcomes = {}
         if ended and resets and not delegates:
             following = self.reset_finished(following)
         return row, following, ended
 
-    def advance(self, stepped: TensorDictBase) -> TensorDictBase:
-        """The input of the next step: what is under "next" moves to the root."""
-        following = step_mdp(stepped, reward_keys=self.reward_keys, action_keys=self.action_keys)
-        self._drop_newcomers(following, stepped, ())
-        return following
-
-    def _drop_newcomers(self, following: Any, previous: Any, path: tuple[str, ...]) -> None:
-        """Remove entries that no spec lists and no reset gives, so that all rows have one layout.
-
-        They are still recorded under "next".
-        """
-        if type(following) is TensorDict and (previous is None or type(previous) is TensorDict):
-            entries, old = entries_of(following), {} if previous is None else entries_of(previous)
-            for key, value in list(entries.items()):
-                if key not in old and (*path, key) not in self.listed:
-                    del entries[key]
-                elif type(value) is not Tensor:
-                    self._drop_newcomers(value, old.get(key), (*path, key))
-        elif is_plain_stack(following) and is_plain_stack(previous):
-            for pair in zip(following.tensordicts, previous.tensordicts, strict=False):
-                self._drop_newcomers(*pair, path)
-
-    def _any_flag(self, data: TensorDictBase) -> bool:
-        is_flat = self.has_flat_flags and type(data) is TensorDict
+    def _read_flags(self, data: TensorDictBase) -> bool:
+        """Whether any done flag is set. One that is not needs no copy: all rows share a blank."""
+        is_flat, ended = self.has_flat_flags and type(data) is TensorDict, False
         for key in self.done_keys:
             flag = entries_of(data).get(key) if is_flat else data.get(key, None)
-            if flag is not None and flag is not self.constant and flag.any():
-                return True
-        return False
+            if flag is None or id(flag) in self.outcomes:
+                continue
+            blank = flag if flag is self.constant else self.blanks.get(key)
+            if blank is not flag and (blank is None or not flag.equal(blank)):
+                if flag.any():
+                    ended = True
+                    continue
+                blank = self.blanks[key] = flag.clone()
+            if not self.is_watched:
+                self.outcomes[id(flag)] = blank, private.version_of(flag), flag
+        return ended

@@ -28,7 +28,7 @@ def _is_box(spec: TensorSpec) -> bool:
 def _action_reader(env: GymWrapper) -> Callable[[Tensor], Any]:
     spec = env.action_spec
     if _is_box(spec):
-        return lambda action: action.numpy(force=True)
+        return lambda action: action.numpy(force=action.requires_grad or not action.is_cpu)
     if env.batch_size:
         return env.read_action
     if type(spec) is OneHot and spec.ndim == 1 and not spec.use_register:

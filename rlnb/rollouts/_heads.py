@@ -16,7 +16,20 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import EGreedyModule, GRUModule, LSTMModule, QValueModule, TanhNormal
 
 from rlnb._internals import rollouts as private
-from rlnb._internals.containers import batch_size_of, entries_of
+from rlnb._internals.containers import batch_size_of, device_of, entries_of, is_locked
+
+
+def put(data: TensorDictBase, key: Any, value: Any) -> TensorDictBase:
+    """``data.set(key, value)``, quicker where there is nothing to parse, move or refuse."""
+    if type(data) is TensorDict and type(key) is str and type(value) is Tensor:
+        batch_size = batch_size_of(data)
+        fits = not batch_size or (
+            not value.is_nested and value.shape[: len(batch_size)] == batch_size
+        )
+        if fits and device_of(data) is None and not is_locked(data):
+            entries_of(data)[key] = value
+            return data
+    return data.set(key, value)
 
 
 def accepts_greedy(module: QValueModule) -> bool:
@@ -38,7 +51,7 @@ def choose_greedily(module: QValueModule, data: TensorDict) -> TensorDictBase:
     if spec is not None and action.shape != values.shape[:-1] + spec.shape[specs.ndim :]:
         return module(data)  # it reshapes the action, or explains the mismatch
     for key, value in zip(keys, (action, values, chosen), strict=True):
-        data.set(key, value)
+        put(data, key, value)
     return data
 
 
@@ -68,16 +81,34 @@ def explore_at_random(module: EGreedyModule, data: TensorDict) -> TensorDictBase
     return data
 
 
-def accepts_tanh_normal(module: ProbabilisticTensorDictModule) -> bool:
-    options = module.distribution_kwargs
+def accepts_sampler(module: ProbabilisticTensorDictModule) -> bool:
+    if module.return_log_prob or not private.draws_plainly(module):
+        return False
+    options, parameters = module.distribution_kwargs, list(module.dist_keys)
+    if module.distribution_class is torch.distributions.Categorical:
+        return parameters == ["logits"] and not list(options.keys())
     return (
         module.distribution_class is TanhNormal
-        and not module.return_log_prob
-        and list(module.dist_keys) == ["loc", "scale"]
-        and private.draws_plainly(module)
+        and parameters == ["loc", "scale"]
         and all(key in ("low", "high", "tanh_loc") for key in options.keys())  # noqa: SIM118
         and not options.get("tanh_loc", False)
     )
+
+
+def draw(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictBase:
+    is_normal = module.distribution_class is TanhNormal
+    return (_draw_tanh_normal if is_normal else _draw_category)(module, data)
+
+
+def _draw_category(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictBase:
+    (key,), out_keys = private.keys_of(module)
+    logits = entries_of(data).get(key)
+    mode = exploration_type() or module.default_interaction_type
+    if type(logits) is not Tensor or len(out_keys) != 1 or mode is not ExplorationType.RANDOM:
+        return module(data)
+    chances = (logits - logits.logsumexp(-1, keepdim=True)).softmax(-1)
+    drawn = torch.multinomial(chances.reshape(-1, logits.shape[-1]), 1, replacement=True)
+    return put(data, out_keys[0], drawn.view(logits.shape[:-1]))
 
 
 @lru_cache(maxsize=64)
@@ -100,7 +131,7 @@ def _interval(options: Any, loc: Tensor) -> tuple[Any, Any] | None:
     return ((high + low) * 0.5, (high - low) * 0.5) if (high > low).all() else None
 
 
-def draw_tanh_normal(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictBase:
+def _draw_tanh_normal(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictBase:
     (loc_key, scale_key), out_keys = private.keys_of(module)
     loc, scale = entries_of(data).get(loc_key), entries_of(data).get(scale_key)
     mode = exploration_type() or module.default_interaction_type
@@ -120,7 +151,7 @@ def draw_tanh_normal(module: ProbabilisticTensorDictModule, data: TensorDict) ->
         loc = loc + torch.randn(loc.shape, dtype=loc.dtype, device=loc.device) * scale
     limit = 1.0 - torch.finfo(loc.dtype).resolution  # keeps atanh of the action finite
     middle, half_width = interval
-    return data.set(out_keys[0], loc.tanh().clamp_(-limit, limit).mul_(half_width).add_(middle))
+    return put(data, out_keys[0], loc.tanh().clamp_(-limit, limit).mul_(half_width).add_(middle))
 
 
 def accepts_recurrent(module: LSTMModule | GRUModule) -> bool:
@@ -148,7 +179,7 @@ def step_recurrent(module: LSTMModule | GRUModule, data: TensorDict) -> TensorDi
         output, states = private.child(module, "lstm")(features, tuple(states))
     else:
         output, *states = private.child(module, "gru")(features, states[0])
-    data.set(out_keys[0], output.reshape(*batch_size, -1))
+    put(data, out_keys[0], output.reshape(*batch_size, -1))
     for key, state in zip(out_keys[1:], states, strict=True):
         data.set(key, state.transpose(0, 1).reshape(*batch_size, len(state), -1))
     return data

@@ -21,7 +21,6 @@ from rlnb._internals.containers import (
     new_tensordict,
 )
 from rlnb.rollouts._engine import Engine
-from rlnb.rollouts._record import snapshot
 
 
 def layout_of_step(engine: Engine, first: TensorDictBase) -> TensorDictBase | None:
@@ -34,20 +33,20 @@ def layout_of_step(engine: Engine, first: TensorDictBase) -> TensorDictBase | No
     out_keys = getattr(policy, "out_keys", ())
     if private.has_dynamic_specs(env):
         if not out_keys:
-            engine.act(snapshot(first, {}, None))
+            engine.act(first.clone())
         return None
     layout = env.fake_tensordict().clear_device_()
     unlisted = first.exclude(*layout.keys(True, True)).filter_empty_()
     layout.update(unlisted.clone())
     spec = getattr(policy, "spec", None)
     if spec is None or any(leaf is None for leaf in spec.values(True, True)):
-        layout.update(engine.act(snapshot(first, {}, None)))
+        layout.update(engine.act(first.clone()))
     else:
         for key, leaf in spec.items(True, True):
             if key not in layout.keys(True):
                 layout.set(key, leaf.zero(layout.batch_size if spec.ndim < layout.ndim else ()))
         if unspecified := [key for key in out_keys if key not in spec.keys(True, True)]:
-            layout.update(engine.act(snapshot(first, {}, None)).select(*unspecified, strict=False))
+            layout.update(engine.act(first.clone()).select(*unspecified, strict=False))
     # An entry that no spec lists advances like any other, so its next value is kept too.
     layout.get("next").update(unlisted.exclude("collector").clone())
     return _without_private(layout)

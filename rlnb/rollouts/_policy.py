@@ -25,6 +25,8 @@ from torchrl.envs import EnvBase, TransformedEnv, exploration_type
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import entries_of
 from rlnb.rollouts import _heads
+from rlnb.rollouts._heads import put
+from rlnb.rollouts._networks import run_network
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -59,9 +61,10 @@ def _run_module(module: TensorDictModule, data: TensorDict) -> TensorDictBase:
         if type(value) is not Tensor:
             return module(data)
         inputs.append(value)
-    outputs = private.child(module, "module")(*inputs)
+    network = private.child(module, "module")
+    outputs = run_network(network, inputs[0]) if len(inputs) == 1 else network(*inputs)
     if type(outputs) is Tensor and len(out_keys) == 1 and out_keys[0] != "_":
-        return data.set(out_keys[0], outputs)
+        return put(data, out_keys[0], outputs)
     private.write_outputs(module, data, _as_tuple(outputs, out_keys))
     return data
 
@@ -122,7 +125,7 @@ _LEAN: dict[type, tuple[Callable[[Any], bool], Callable[[Any, Any], TensorDictBa
     **dict.fromkeys(_MODULES, (_accepts_module, _run_module)),
     **dict.fromkeys(_SEQUENCES, (_accepts_sequence, _run_sequence)),
     **dict.fromkeys(_ACTORS, (_accepts_actor, _run_actor)),
-    **dict.fromkeys(_SAMPLERS, (_heads.accepts_tanh_normal, _heads.draw_tanh_normal)),
+    **dict.fromkeys(_SAMPLERS, (_heads.accepts_sampler, _heads.draw)),
     **dict.fromkeys(_RECURRENT, (_heads.accepts_recurrent, _heads.step_recurrent)),
     modules.QValueModule: (_heads.accepts_greedy, _heads.choose_greedily),
     modules.EGreedyModule: (_heads.accepts_epsilon, _heads.explore_at_random),
@@ -158,7 +161,7 @@ def random_policy(env: EnvBase) -> Policy:
 
     def act(data: TensorDictBase) -> TensorDictBase:
         for key, leaf in env.full_action_spec.items():  # read anew: a mask may have replaced it
-            data.set(key, leaf.rand(no_batch))
+            put(data, key, leaf.rand(no_batch))
         return data
 
     return act

@@ -1,9 +1,4 @@
-"""Recording steps: copies that the env cannot reach, stacked once.
-
-An env may write its next state into the tensor that it returned a step ago, or into the one that
-it was just given. A record that holds those tensors then shows the last state at every step. So
-each tensor is copied once, and nothing but the record ever sees the copy.
-"""
+"""Stacking the recorded steps, once."""
 
 from typing import Any
 
@@ -17,110 +12,63 @@ from rlnb._internals.containers import (
     entries_of,
     is_plain_stack,
     names_of,
-    new_like,
     new_stack,
-    new_stack_like,
     new_tensordict,
 )
-
-# id(original) -> (original, copy). Holding the original keeps its id from being reused.
-Copies = dict[int, tuple[Any, Any]]
 
 # A small tensor's Python object is many times the size of its data, so long records are packed.
 CHUNK_STEPS = 512
 
 
-def save_inputs(data: Any, copies: Copies, constant: Tensor | None) -> None:
-    """Copy what the env is about to be given into ``copies``, before it can change it."""
-    if type(data) is TensorDict:
-        for key, value in entries_of(data).items():
-            if type(value) is Tensor:
-                copies[id(value)] = value, value if value is constant else value.clone()
-            elif key != "next":
-                save_inputs(value, copies, constant)
-    elif is_plain_stack(data):
-        for member in data.tensordicts:
-            save_inputs(member, copies, constant)
-    else:
-        copies[id(data)] = data, data.clone()
-
-
-def snapshot(data: Any, copies: Copies, constant: Tensor | None) -> Any:
-    """A deep copy of ``data``, with the saved ``copies`` in place of their originals.
-
-    ``constant`` is a tensor that nobody writes to, and so needs no copy.
-    """
-    if type(data) is TensorDict:
-        entries = {}
-        for key, value in entries_of(data).items():
-            if type(value) is not Tensor:
-                # Under "next", the tensor that went in may be back with new contents.
-                entries[key] = snapshot(value, {} if key == "next" else copies, constant)
-            elif id(value) in copies:
-                entries[key] = copies[id(value)][1]
-            else:
-                entries[key] = value if value is constant else value.clone()
-        return new_like(data, entries)
-    if is_plain_stack(data):
-        return new_stack_like(data, [snapshot(each, copies, constant) for each in data.tensordicts])
-    # A container that is not walked here and has gained "next" must be copied again.
-    if id(data) in copies and not (isinstance(data, TensorDictBase) and "next" in data):
-        return copies[id(data)][1]
-    return data.clone()
-
-
 def stack(rows: list[Any], dim: int, dense: bool) -> Any:
-    """Stack ``rows`` on a new dimension named "time", and empty the list.
+    """Stack ``rows`` on a new dimension named "time". The list may be emptied.
 
     Rows that differ in keys or shapes give a lazy stack, or an error if ``dense``.
     """
-    first, count = rows[0], len(rows)
-    columns = _columns(rows)
+    first, columns = rows[0], _columns(rows, dim)
     if columns is None:
         return _stack_irregular(rows, dim, dense)
-    batch_size, device = list(batch_size_of(first)), device_of(first)
-    names = list(names_of(first) or [None] * len(batch_size))
-    batch_size.insert(dim, count)
-    names.insert(dim, "time")
-    # Each column is freed as soon as it is stacked, which keeps the peak low.
-    rows.clear()
+    batch_size = batch_size_of(first)
+    names = names_of(first) or [None] * len(batch_size)
+    batch_size = torch.Size((*batch_size[:dim], len(rows), *batch_size[dim:]))
+    rows.clear()  # frees what has been stacked, which keeps the peak low
     for key, column in columns.items():
-        if type(column[0]) is Tensor:
-            columns[key] = torch.stack(column, dim)
-        else:
+        if type(column) is list:
             columns[key] = stack(column, dim, dense)
-    return new_tensordict(columns, torch.Size(batch_size), device, names)
+    names = [*names[:dim], "time", *names[dim:]]
+    return new_tensordict(columns, batch_size, device_of(first), names)
 
 
-def _columns(rows: list[Any]) -> dict[str, Any] | None:
-    """Each key's values across ``rows``, if they are plain TensorDicts of one layout."""
+def _columns(rows: list[Any], dim: int) -> dict[str, Any] | None:
+    """Each key's tensors stacked, or its groups in a list; None if the rows differ in layout."""
     first = rows[0]
     if type(first) is not TensorDict:
         return None
-    if len(rows) == 1:
-        return {key: [value] for key, value in entries_of(first).items()}
-    keys, batch_size = entries_of(first).keys(), batch_size_of(first)
+    count, batch_size, names = len(entries_of(first)), batch_size_of(first), names_of(first)
+    dicts = []
     for row in rows:
-        if type(row) is not TensorDict or names_of(row) != names_of(first):
+        if type(row) is not TensorDict or batch_size_of(row) != batch_size:
             return None
-        if entries_of(row).keys() != keys or batch_size_of(row) != batch_size:
+        dicts.append(entries_of(row))
+        if len(dicts[-1]) != count or names_of(row) != names:
             return None
-    dicts = [entries_of(row) for row in rows]
-    columns = {key: [entries[key] for entries in dicts] for key in keys}
-    for column in columns.values():
-        if isinstance(column[0], Tensor) and column[0].is_nested:
-            return None
-        shape = column[0].shape
-        for value in column:
-            if value.shape != shape:
+    columns: dict[str, Any] = {}
+    try:
+        for key, model in dicts[0].items():
+            column = columns[key] = [entries[key] for entries in dicts]
+            if isinstance(model, Tensor):
+                if model.is_nested:
+                    return None
+                columns[key] = torch.stack(column, dim)
+            elif len({value.shape for value in column}) > 1:
                 return None
+    except (KeyError, RuntimeError):  # a key is missing, or shapes differ
+        return None
     return columns
 
 
 def _stack_irregular(rows: list[Any], dim: int, dense: bool) -> Any:
     first = rows[0]
-    if isinstance(first, Tensor):
-        return torch.stack(rows, dim)
     if all(is_plain_stack(row) and row.batch_size == first.batch_size for row in rows) and all(
         row.stack_dim == first.stack_dim for row in rows
     ):
@@ -129,7 +77,17 @@ def _stack_irregular(rows: list[Any], dim: int, dense: bool) -> Any:
         histories = zip(*(row.tensordicts for row in rows), strict=True)
         members = [stack(list(each), dim if before else dim - 1, dense) for each in histories]
         return new_stack(members, first.stack_dim + before)
-    result = torch.stack(rows, dim) if dense else LazyStackedTensorDict.maybe_dense_stack(rows, dim)
+    try:
+        result = (torch.stack if dense else LazyStackedTensorDict.maybe_dense_stack)(rows, dim)
+    except RuntimeError as error:
+        if not dense:
+            raise
+        raise RuntimeError(
+            f"The steps do not stack: {error} If they are meant to differ, pass "
+            "return_contiguous=False."
+        ) from error
+    if type(result) is LazyStackedTensorDict:
+        result = result.clone()  # it would hand out the rows, which share their unset flags
     result.names = ["time" if index == dim else name for index, name in enumerate(result.names)]
     return result
 

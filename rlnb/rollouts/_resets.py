@@ -10,8 +10,8 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import batch_size_of, device_of, entries_of, new_like
+from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._direct import ShapeCheck
-from rlnb.rollouts._record import snapshot
 
 
 class Reset:
@@ -30,7 +30,7 @@ class Reset:
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         # The members that go on keep their values, even if the reset overwrites a shared buffer.
-        data = snapshot(data, {}, None)
+        data = deep_copy(data)
         if not self.is_lean or type(data) is not TensorDict:
             return self.env.maybe_reset(data)
         finished = entries_of(data)["done"]
@@ -40,9 +40,13 @@ class Reset:
         fresh = private.own_reset(self.env, request)
         if not isinstance(fresh, TensorDictBase):
             raise TypeError(f"{type(self.env).__name__}._reset must return a TensorDict.")
-        if not self.has_flags(fresh):
-            private.complete_flags(self.env, fresh)
-        self._check_started(fresh, finished)
+        if type(fresh) is TensorDict and entries_of(fresh).keys().isdisjoint(self.done_keys):
+            flags = {key: torch.zeros_like(entries_of(data)[key]) for key in self.done_keys}
+            fresh = new_like(fresh, entries_of(fresh) | flags)
+        else:
+            if not self.has_flags(fresh):
+                private.complete_flags(self.env, fresh)
+            self._check_started(fresh, finished)
         if "_reset" in fresh.keys():  # noqa: SIM118
             fresh = fresh.exclude("_reset")
         if finished.all():

@@ -69,8 +69,9 @@ def rollout(
         raise TypeError("Set at most one of break_when_any_done and break_when_all_done.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function or None, not {type(callback).__name__}.")
-    if tensordict is not None and not is_tensor_collection(tensordict):
-        raise TypeError(f"tensordict must be a TensorDict, not {type(tensordict).__name__}.")
+    for name, value in (("tensordict", tensordict), ("out", out)):
+        if value is not None and not is_tensor_collection(value):
+            raise TypeError(f"{name} must be a TensorDict, not {type(value).__name__}.")
     if tensordict is None and not auto_reset:
         raise RuntimeError("With auto_reset=False, pass the first step's input as tensordict.")
     truncation_keys = _truncation_keys(env) if set_truncated else []

@@ -1,0 +1,42 @@
+"""Lesson 8: the naive rollout, the workloads and the exercises."""
+
+from rlnb.lessons.rollouts._benchmarks import BENCHMARKS
+from rlnb.lessons.rollouts._envs import Drift, Tally, make_policy
+from rlnb.lessons.rollouts._exercises import (
+    EXERCISES,
+    partial_reset,
+    safe_record,
+    trajectory_ids,
+)
+from rlnb.lessons.rollouts._workloads import (
+    agrees_with_torchrl,
+    ladder,
+    memory,
+    naive_rollout,
+    pendulum_collection,
+    pendulum_rollouts,
+    torch_rollouts,
+)
+from rlnb.rollouts._copies import save_inputs
+from rlnb.rollouts._engine import Engine, move
+
+__all__ = [
+    "BENCHMARKS",
+    "EXERCISES",
+    "Drift",
+    "Engine",
+    "Tally",
+    "agrees_with_torchrl",
+    "ladder",
+    "make_policy",
+    "memory",
+    "move",
+    "naive_rollout",
+    "partial_reset",
+    "pendulum_collection",
+    "pendulum_rollouts",
+    "safe_record",
+    "save_inputs",
+    "torch_rollouts",
+    "trajectory_ids",
+]

@@ -1,0 +1,143 @@
+"""The rows with a target, then those that show where the gain shrinks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.envs import (
+    EnvBase,
+    GymEnv,
+    GymWrapper,
+    InitTracker,
+    ObservationNorm,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+)
+from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal
+
+from rlnb.lab import Benchmark
+from rlnb.lessons import cue_recall
+from rlnb.lessons.rollouts._envs import Drift, make_policy
+from rlnb.lessons.rollouts._workloads import (
+    Candidates,
+    collections,
+    pendulum_collection,
+    pendulum_rollouts,
+    race,
+    torch_rollouts,
+)
+
+_pendulum = partial(GymEnv, "Pendulum-v1")
+
+
+def _other_rollouts(make_env: Callable[[], EnvBase]) -> Candidates:
+    return race(make_env(), make_policy(), 50, naive=False, break_when_any_done=False)
+
+
+def _large_observations() -> Candidates:
+    policy = TensorDictModule(lambda position: position[:, :1].tanh(), ["observation"], ["action"])
+    return race(Drift(batch=8, size=84 * 84), policy, steps=50, naive=False)
+
+
+def _vector_pendulum() -> EnvBase:
+    makers = [partial(gymnasium.make, "Pendulum-v1")] * 4
+    mode = gymnasium.vector.AutoresetMode.SAME_STEP
+    return GymWrapper(gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode))
+
+
+def _type_checked_pendulum() -> EnvBase:
+    env = _pendulum()
+    env.run_type_checks = True
+    return env
+
+
+def _dqn_collection() -> Candidates:
+    make_env = partial(GymEnv, "CartPole-v1", categorical_action_encoding=True)
+    spec = make_env().action_spec
+    actor = QValueActor(MLP(4, 2, num_cells=[64, 64]), spec=spec)
+    return collections(make_env, TensorDictSequential(actor, EGreedyModule(spec)), frames=4)
+
+
+def _sac_collection() -> Candidates:
+    network = nn.Sequential(MLP(3, 2, num_cells=[64, 64]), NormalParamExtractor())
+    actor = ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": -2.0, "high": 2.0},
+    )
+    return collections(_pendulum, actor, frames=1)
+
+
+def _recurrent_collection() -> Candidates:
+    actor, frames = cue_recall.make_actor(), cue_recall.ENVS * cue_recall.STEPS
+    return collections(partial(cue_recall.make_env, actor), actor, frames)
+
+
+def _bookkeeping() -> list[Any]:
+    return [StepCounter(), InitTracker(), RewardSum()]
+
+
+def _normalised() -> list[Any]:
+    return [ObservationNorm(0.0, 2.0, in_keys=["observation"])]
+
+
+def _row(
+    name: str, title: str, make: Any, target: float | None = None, **options: Any
+) -> Benchmark:
+    return Benchmark(f"rollouts/{name}", title, partial(make, **options), target)
+
+
+BENCHMARKS = [
+    _row("pendulum", "Rollout, Pendulum, MLP policy, 200 steps", pendulum_rollouts, 3),
+    _row(
+        "pendulum-transforms",
+        "Rollout, Pendulum with StepCounter, InitTracker and RewardSum",
+        pendulum_rollouts,
+        2,
+        transforms=_bookkeeping,
+    ),
+    _row("torch-32", "Rollout, a light torch env, batch 32, random", torch_rollouts, 2, width=None),
+    _row("torch-32-mlp", "Rollout, a light torch env, batch 32, MLP policy", torch_rollouts, 2),
+    _row("collect-4", "collect, Pendulum, MLP policy, 4 frames a batch", pendulum_collection, 2.5),
+    _row("collect-dqn", "collect, CartPole, ε-greedy, 4 frames a batch", _dqn_collection),
+    _row("collect-sac", "collect, Pendulum, TanhNormal actor, 1 frame a batch", _sac_collection),
+    _row("collect-lstm", "collect, cue recall, LSTM actor, 32 episodes", _recurrent_collection),
+    _row(
+        "resets", "Rollout, the torch env, 2% of steps end an episode", torch_rollouts, hazard=0.02
+    ),
+    _row(
+        "normalised",
+        "Rollout, Pendulum with ObservationNorm",
+        pendulum_rollouts,
+        transforms=_normalised,
+    ),
+    _row(
+        "vector", "Rollout, a vector env of 4 Pendulums", _other_rollouts, make_env=_vector_pendulum
+    ),
+    _row(
+        "serial",
+        "Rollout, a SerialEnv of 4 Pendulums",
+        _other_rollouts,
+        make_env=partial(SerialEnv, 4, _pendulum),
+    ),
+    _row(
+        "general",
+        "Rollout, Pendulum on the general path",
+        _other_rollouts,
+        make_env=_type_checked_pendulum,
+    ),
+    _row("one-step", "Rollout, Pendulum, 1 step", pendulum_rollouts, steps=1),
+    _row("wide-policy", "Rollout, the torch env, MLP 1024×2", torch_rollouts, width=1024, steps=20),
+    _row("large-observations", "Rollout, 8 observations of 84×84 floats", _large_observations),
+    Benchmark(
+        "rollouts/torch-cuda",
+        "Rollout, the torch env on a GPU, batch 4,096",
+        partial(torch_rollouts, batch=4096, device="cuda:0"),
+        device="cuda",
+    ),
+]

@@ -1,0 +1,159 @@
+"""Pins each private name that the stepping engine relies on."""
+
+import math
+from functools import partial
+
+import gymnasium
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl import envs
+from torchrl.data import tensor_specs
+from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, Transform, TransformedEnv
+from torchrl.testing.mocking_classes import EnvWithDynamicSpec
+
+from rlnb._internals import rollouts as private
+from tests.rollouts.support import Count, Team, Walk, mlp_policy, pendulum, sac_policy
+
+
+@pytest.mark.parametrize(
+    ("base", "names"),
+    [
+        (EnvBase, private.STEP_METHODS + private.MDP_METHODS + private.RESET_METHODS),
+        (GymWrapper, private.GYM_METHODS),
+        (Transform, private.TRANSFORM_METHODS),
+        (ParallelEnv, ["_terminate_and_join_workers", "_cleanup_failed_worker_startup"]),
+    ],
+)
+def test_the_methods_exist(base, names):
+    assert all(callable(getattr(base, name)) for name in names)
+
+
+def test_overridden():
+    env = Walk()
+    assert private.overridden(env, EnvBase, ["step", "_step"]) == "_step"
+    assert private.overridden(env, EnvBase, ["step"]) is None
+    env.step = print
+    assert private.overridden(env, EnvBase, ["step"]) == "step"
+
+
+def test_version_of():
+    tensor = torch.zeros(2)
+    before = private.version_of(tensor)
+    tensor[0] = 1
+    assert private.version_of(tensor) > before
+    with torch.inference_mode():
+        assert math.isnan(private.version_of(torch.zeros(2)))
+
+
+def test_an_envs_own_methods():
+    env = Count("fresh")
+    env.reward_spec = tensor_specs.Unbounded((1,))
+    data = private.own_reset(env, TensorDict()).set("action", torch.ones(1))
+    assert "done" not in data
+    private.complete_flags(env, data)
+    assert not data["done"]
+    outcome = private.own_step(env)(data).set("reward", torch.tensor(1.0))
+    assert private.complete_outcome(env, outcome)["reward"].shape == (1,)
+    following = private.own_step_mdp(env)(data.set("next", outcome))
+    assert set(following.keys()) == {"observation", "action", "done", "terminated"}
+
+
+def test_facts_about_an_env():
+    assert private.allows_done_after_reset(Walk(allow_done_after_reset=True))
+    assert private.has_dynamic_specs(EnvWithDynamicSpec())
+    env = Walk()
+    facts = (private.allows_done_after_reset, private.has_dynamic_specs, private.has_static_groups)
+    assert not any(fact(env) for fact in (*facts, private.resets_itself))
+    env.compile(backend="eager")
+    assert private.resets_itself(env)
+
+
+def test_post_step_hook():
+    class Hooked(Transform):
+        def _post_step_mdp_hooks(self, stepped, following):
+            return following, stepped
+
+    assert private.post_step_hook(TransformedEnv(Walk(), envs.StepCounter())) is None
+    assert private.post_step_hook(TransformedEnv(Walk(), Hooked()))(1, 2) == (2, 1)
+
+
+def test_which_flags_count():
+    env = Team()
+    data = env.reset().set(("agents", "done"), torch.tensor([[True], [False]]))
+    assert not private.is_finished(env, data)
+    assert private.finished_members(env, data) is None
+    assert private.ended_members(env, data)
+    assert private.finished_members(env, data.set("done", torch.tensor([True]))).tolist() == [True]
+
+
+def test_gymnasium(monkeypatch):
+    inner = gymnasium.make("Pendulum-v1")
+    assert private.gym_env_of(GymWrapper(inner)) is inner
+    assert private.takes_arrays(pendulum())
+    assert not private.takes_arrays(GymWrapper(inner, convert_actions_to_numpy=False))
+    monkeypatch.setattr(tensor_specs, "_CHECK_SPEC_ENCODE", True)
+    assert private.encoding_is_checked()
+
+
+def test_transforms():
+    scale = envs.ObservationNorm(0.0, 2.0, ["observation"], None, ["action"])
+    counter = envs.StepCounter()
+    assert private.transforms_of(Walk()) == ()
+    assert private.transforms_of(TransformedEnv(Walk(), Compose(scale, counter))) == (
+        scale,
+        counter,
+    )
+    data = TensorDict(observation=torch.ones(1), action=torch.ones(1))
+    assert private.transform_step(scale)(None, data)["observation"] == 2
+    assert private.inverse_call(scale)(data)["action"] == 0.5
+
+
+def test_as_tensordict_policy():
+    wrap = partial(private.as_tensordict_policy, nn.Linear(3, 1), Walk())
+    assert wrap(by_position=True).in_keys == ["observation"]
+    with pytest.raises(TypeError):
+        wrap(by_position=False)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks(kind):
+    module = nn.Tanh()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert private.has_hooks(module)
+    if kind != "full_backward":  # torch would refuse the older kind of hook from then on
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert private.has_global_hooks()
+    assert not private.has_hooks(module)
+    assert not private.has_global_hooks()
+    module.compile(backend="eager")
+    assert private.has_hooks(module)
+
+
+def test_the_parts_of_a_policy():
+    module = mlp_policy(None)
+    network = private.child(module, "module")
+    assert list(private.layers(network)) == list(module.module)
+    assert private.own_parameters(network[0])["bias"] is network[0].bias
+    assert private.keys_of(module) == (["observation"], ["action"])
+    assert private.is_positional(module)
+    assert not private.is_positional(TensorDictModule(network, "a", "b", method="forward"))
+    private.write_outputs(module, data := TensorDict(), (torch.ones(1),))
+    assert data["action"] == 1
+
+    sequence = TensorDictSequential(module, module)
+    assert list(private.children(sequence)) == [module, module]
+    assert not private.selects_outputs(sequence)
+    assert private.selects_outputs(TensorDictSequential(module, selected_out_keys=["action"]))
+
+
+def test_the_parts_of_an_actor():
+    actor = sac_policy(Walk())
+    assert private.deterministic_part(actor).out_keys == ["loc", "scale"]
+    assert private.draws_plainly(actor[-1])
+    options = {"distribution_class": torch.distributions.Normal, "generator": 0}
+    assert not private.draws_plainly(
+        ProbabilisticTensorDictModule(["loc", "scale"], "a", **options)
+    )

@@ -1,0 +1,73 @@
+"""Envs that run in other processes."""
+
+import multiprocessing
+from functools import partial
+
+import gymnasium
+import pytest
+import torch
+from torchrl.collectors import Collector
+from torchrl.envs import GymWrapper, ParallelEnv, SerialEnv
+
+import rlnb
+from tests.rollouts.support import FreshGymCount, assert_same, cartpole, dqn_policy
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    # A spawned worker would spend many seconds importing TorchRL.
+    pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork"),
+]
+
+MEMBERS = [partial(cartpole, max_episode_steps=limit) for limit in (3, 5)]
+
+
+@pytest.fixture(params=[True, False], ids=["shared buffers", "pipes"])
+def env(request):
+    env = ParallelEnv(2, MEMBERS, mp_start_method="fork", use_buffers=request.param)
+    yield env
+    env.close(raise_if_closed=False)
+
+
+def from_seed(env, run):
+    env.set_seed(0)
+    torch.manual_seed(0)
+    return run()
+
+
+def test_a_parallel_env_gives_torchrls_data(env):
+    policy = dqn_policy(SerialEnv(2, MEMBERS))
+    assert rlnb.rollout_path(env).name == "general"
+    for mode in ({}, {"break_when_any_done": False}, {"break_when_all_done": True}):
+        expected = from_seed(env, partial(env.rollout, 8, policy, **mode))
+        assert_same(expected, from_seed(env, partial(rlnb.rollout, env, 8, policy, **mode)))
+
+    options = {"frames_per_batch": 8, "total_frames": 24}
+    actual = from_seed(env, lambda: list(rlnb.collect(env, policy, **options)))
+    expected = from_seed(env, lambda: list(Collector(env, policy, **options)))
+    for pair in zip(expected, actual, strict=True):
+        assert_same(*pair)
+
+
+def test_a_parallel_env_works_after_an_interrupt_with_a_reply_unread(env, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    expected = from_seed(env, partial(rlnb.rollout, env, 3))
+    start = env.reset()
+    with monkeypatch.context() as patch:
+        patch.setattr(ParallelEnv, "_wait_for_workers", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            rlnb.rollout(env, 3, auto_reset=False, tensordict=start)
+    assert_same(expected, from_seed(env, partial(rlnb.rollout, env, 3)))
+
+
+def test_a_vector_env_in_other_processes():
+    makers = [partial(FreshGymCount, length) for length in (2, 3)]
+    mode = gymnasium.vector.AutoresetMode.SAME_STEP
+    env = GymWrapper(gymnasium.vector.AsyncVectorEnv(makers, context="fork", autoreset_mode=mode))
+    try:
+        expected = from_seed(env, partial(env.rollout, 7, break_when_any_done=False))
+        actual = from_seed(env, partial(rlnb.rollout, env, 7, break_when_any_done=False))
+    finally:
+        env.close()
+    assert_same(expected, actual)

@@ -1,0 +1,195 @@
+"""Every kind of env, each with a policy or with none, and the path that it should take."""
+
+from functools import partial
+
+import gymnasium
+import torch
+from tensordict import TensorDict
+from torchrl import envs
+from torchrl.data import Binary, Categorical
+from torchrl.envs import Compose, GymEnv, GymWrapper, SerialEnv, TransformedEnv
+from torchrl.modules import GRUModule, LSTMModule
+from torchrl.testing import mocking_classes as mocks
+
+from rlnb.lessons import cue_recall
+from tests.rollouts.support import (
+    Count,
+    FreshGymCount,
+    Team,
+    Walk,
+    cartpole,
+    dqn_policy,
+    mlp_policy,
+    pendulum,
+    recurrent,
+    sac_policy,
+    vector_env,
+    with_policy,
+)
+
+
+def transformed(make_env, *makers):
+    return lambda: TransformedEnv(make_env(), Compose(*(make() for make in makers)))
+
+
+def cue_recall_with_lstm():
+    actor = cue_recall.make_actor(hidden=4)
+    return cue_recall.make_env(actor, envs=3, steps=4), actor
+
+
+def type_checked():
+    env = pendulum()
+    env.run_type_checks = True
+    return env
+
+
+class Informing(FreshGymCount):
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"half": self.count[0] / 2}
+
+
+def with_info():
+    return GymWrapper(Informing(4)).set_info_dict_reader(envs.default_info_dict_reader(["half"]))
+
+
+def nested_observations():
+    inner = FreshGymCount(4, as_dict=True)
+    space = gymnasium.spaces.Dict(inner=inner.observation_space)
+    return GymWrapper(gymnasium.wrappers.TransformObservation(inner, lambda o: {"inner": o}, space))
+
+
+class OwnStep(Walk):
+    def step(self, tensordict):
+        return super().step(tensordict.set("action", -tensordict["action"]))
+
+
+class OwnRule(Walk):
+    def maybe_reset(self, tensordict):
+        return self.reset() if self.time >= 2 else tensordict
+
+
+def resetting_itself():
+    env = Walk([2, 3])
+    env._torchrl_native_autoreset = True  # as TorchRL marks its Isaac Lab envs
+    return env
+
+
+def in_float64():
+    return GymWrapper(gymnasium.wrappers.DtypeObservation(FreshGymCount(4), "float64"))
+
+
+def vector_cartpoles(**kwargs):
+    mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    made = gymnasium.make_vec("CartPole-v1", 3, "sync", mode, max_episode_steps=5)
+    return GymWrapper(made, **kwargs)
+
+
+def masked():
+    class Masked(mocks.CountingEnv):
+        def __init__(self):
+            super().__init__()
+            self.action_spec = Categorical(4)
+            self.observation_spec["action_mask"] = Binary(4, dtype=torch.bool)
+
+        def _mask(self):
+            return torch.arange(4) != self.count % 4
+
+        def _reset(self, tensordict, **kwargs):
+            return super()._reset(tensordict, **kwargs).set("action_mask", self._mask())
+
+        def _step(self, tensordict):
+            outcome = super()._step(TensorDict(action=torch.ones(1, dtype=torch.int8)))
+            return outcome.set("action_mask", self._mask())
+
+    return TransformedEnv(Masked(), envs.ActionMask())
+
+
+short_pendulum = partial(GymEnv, "Pendulum-v1", max_episode_steps=4)
+batch = partial(Walk, [3, 5, 7])
+bookkeeping = (partial(envs.StepCounter, 4), envs.InitTracker, envs.RewardSum)
+frames = partial(envs.CatFrames, 2, -1, in_keys=["observation"], out_keys=["frames"])
+normalised = partial(envs.ObservationNorm, 1.0, 2.0, in_keys=["observation"])
+scaled_action = partial(envs.ObservationNorm, 0.0, 2.0, [], [], ["action"], ["action"])
+renamed = partial(envs.RenameTransform, ["observation"], ["seen"], ["action"], ["torque"])
+bounded_sac = partial(sac_policy, distribution_kwargs={"low": -2.0, "high": 2.0})
+
+GYMNASIUM = {
+    "pendulum": with_policy(pendulum, mlp_policy),
+    "pendulum, random": pendulum,
+    "pendulum, tanh-normal": with_policy(pendulum, bounded_sac),
+    "pendulum on the cpu": with_policy(partial(pendulum, device="cpu"), sac_policy),
+    "cartpole, one-hot": with_policy(partial(cartpole, max_episode_steps=9), dqn_policy),
+    "cartpole, categorical": with_policy(
+        partial(cartpole, categorical_action_encoding=True), dqn_policy
+    ),
+    "frozen lake": partial(GymEnv, "FrozenLake-v1"),
+    "frozen lake, categorical": partial(GymEnv, "FrozenLake-v1", categorical_action_encoding=True),
+    "dict observations": lambda: GymWrapper(FreshGymCount(5, as_dict=True)),
+    "float64": in_float64,
+    "vector, same step": partial(vector_env, "SAME_STEP"),
+    "vector, disabled": partial(vector_env, "DISABLED"),
+    "vector, truncated": vector_cartpoles,
+    "vector, categorical": partial(vector_cartpoles, categorical_action_encoding=True),
+    "vector, bookkeeping": transformed(partial(vector_env, "SAME_STEP"), *bookkeeping),
+    "bookkeeping": with_policy(transformed(pendulum, *bookkeeping), mlp_policy),
+    "normalised": with_policy(transformed(pendulum, normalised, envs.RewardSum), mlp_policy),
+    "skipping transform": transformed(pendulum, partial(envs.FrameSkipTransform, 2)),
+    "scaled action": with_policy(transformed(pendulum, scaled_action), mlp_policy),
+    "double to float": transformed(in_float64, envs.DoubleToFloat),
+    "running norm": transformed(pendulum, partial(envs.VecNormV2, ["observation"])),
+    "lstm": lambda: recurrent(LSTMModule, pendulum()),
+    "gru": lambda: recurrent(GRUModule, pendulum(), num_layers=2),
+}
+
+DIRECT = {
+    "walk": with_policy(Walk, mlp_policy),
+    "walk on the cpu": with_policy(partial(Walk, device="cpu"), mlp_policy),
+    "batch": with_policy(batch, mlp_policy),
+    "batch, random": batch,
+    "batch, tanh-normal": with_policy(batch, sac_policy),
+    "grid": with_policy(partial(Walk, [[2, 3, 4], [4, 5, 6]]), mlp_policy),
+    "batch, bookkeeping": with_policy(transformed(batch, *bookkeeping), mlp_policy),
+    "batch, frames": with_policy(transformed(batch, frames), mlp_policy),
+    "batch, lstm": lambda: recurrent(LSTMModule, batch(), num_layers=2),
+    "batch, gru": lambda: recurrent(GRUModule, batch()),
+    "cue recall": cue_recall_with_lstm,
+    "stateless": envs.PendulumEnv,
+    "tic-tac-toe": envs.TicTacToeEnv,
+    "masked": masked,
+    "nested observations": nested_observations,
+    "step only": partial(Count, "step only", 5),
+    "frame skip": partial(pendulum, frame_skip=2),
+    "frames": with_policy(transformed(pendulum, frames), mlp_policy),
+    "info": with_info,
+    "renamed action": transformed(pendulum, renamed),
+    "serial": with_policy(partial(SerialEnv, 2, pendulum), mlp_policy),
+    "serial, bookkeeping": transformed(partial(SerialEnv, 2, cartpole), *bookkeeping),
+    "serial, lstm": lambda: recurrent(LSTMModule, SerialEnv(2, [pendulum, short_pendulum])),
+    "serial teams": partial(SerialEnv, 2, Team),
+    "auto-resetting": lambda: mocks.AutoResettingCountingEnv(2, auto_reset=True),
+    "counting": mocks.CountingEnv,
+    "counting batch": lambda: mocks.CountingBatchedEnv(torch.tensor([1, 3]), batch_size=[2]),
+    "nested": mocks.NestedCountingEnv,
+    "nested, root done": partial(mocks.NestedCountingEnv, 2, has_root_done=True, batch_size=[2]),
+    "nested, bookkeeping": transformed(mocks.NestedCountingEnv, *bookkeeping),
+    "multi-agent": partial(mocks.MultiAgentCountingEnv, 3),
+    "multi-key": mocks.MultiKeyCountingEnv,
+    "differing agents": partial(mocks.HeterogeneousCountingEnv, 2),
+    "differing agents, batch": partial(mocks.HeterogeneousCountingEnv, 2, batch_size=[2]),
+    "metadata": mocks.EnvWithMetadata,
+    "dynamic": mocks.EnvWithDynamicSpec,
+    "scalar action": mocks.EnvWithScalarAction,
+    "tensorclass": mocks.EnvWithTensorClass,
+    "pixels": mocks.DiscreteActionConvMockEnv,
+}
+
+GENERAL = {
+    "type checks": with_policy(type_checked, mlp_policy),
+    "own step": with_policy(OwnStep, mlp_policy),
+    "own reset rule": with_policy(OwnRule, mlp_policy),
+    "native auto-reset": resetting_itself,
+}
+
+PATHS = {"gymnasium": GYMNASIUM, "direct": DIRECT, "general": GENERAL}
+ZOO = GYMNASIUM | DIRECT | GENERAL
