@@ -7,8 +7,10 @@ arguments of its own. So a selection is a shallow copy of its parent, with the m
 from typing import Any, TypeVar
 
 from tensordict import NestedKey, TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential, WrapModule
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential, WrapModule
 from torch import Tensor, nn
+
+from rlnb._internals.rollouts import has_hooks
 
 __all__ = [
     "DRAWS_ARGUMENT",
@@ -31,22 +33,19 @@ Kind = TypeVar("Kind", bound=TensorDictSequential)
 # How a probabilistic sequence tells its last member whether to draw a sample.
 DRAWS_ARGUMENT = "_requires_sample"
 
+_MODULE_CALL = nn.Module.__call__
 _ABOUT_MEMBERS = {"_det_part", "_ordered_dict", "_requires_sample", "return_composite"}
 
 
 def plain_call(module: TensorDictModule) -> tuple[Any, list[NestedKey], list[NestedKey]] | None:
     """Its function, inputs and outputs, unless a hook or an option makes a call do more.
 
-    This runs for each member at each call, so it reads the instance's dict and nothing else.
+    The function is a layer's ``forward`` if ``__call__`` would only pass the call on. The caller
+    rules out global hooks. This runs for each member at each call, so it reads dicts directly.
     """
     own = module.__dict__
     if (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-        or "_compiled_call_impl" in own
+        has_hooks(module)
         or own["inplace"] is not True
         or own["_kwargs"] is not None
         or own["method"] is not None
@@ -54,9 +53,10 @@ def plain_call(module: TensorDictModule) -> tuple[Any, list[NestedKey], list[Nes
         or own["_get_kwargs"]
     ):
         return None
-    if "module" in own:
-        return own["module"], own["_in_keys"], own["_out_keys"]
-    return own["_modules"]["module"], own["_in_keys"], own["_out_keys"]
+    function = own["module"] if "module" in own else own["_modules"]["module"]
+    if type(function).__call__ is _MODULE_CALL and not has_hooks(function):
+        function = function.forward
+    return function, own["_in_keys"], own["_out_keys"]
 
 
 def call_member(sequence: TensorDictSequential, module: nn.Module, data: Any) -> Any:
@@ -73,7 +73,7 @@ def write_outputs(module: TensorDictModule, data: TensorDict, outputs: tuple[Any
     module._write_to_tensordict(data, outputs)
 
 
-def members_of(sequence: TensorDictSequential) -> dict[str, nn.Module]:
+def members_of(sequence: TensorDictSequential) -> dict[str, TensorDictModuleBase]:
     """The members by name, repeated ones included. A list names them "0", "1" and so on."""
     return sequence._modules["module"]._modules
 

@@ -86,7 +86,12 @@ BENCHMARKS = [
         partial(candidates, modules=8, width=512),
     ),
     Benchmark("subsequence/select-64", "Selecting among 64 modules", partial(selecting, 64)),
-    Benchmark("subsequence/select-5000", "Selecting among 5,000 modules", partial(selecting, 5000)),
+    Benchmark(
+        "subsequence/select-5000",
+        "Selecting among 5,000 modules",
+        partial(selecting, 5000),
+        rounds=15,
+    ),
 ]
 
 

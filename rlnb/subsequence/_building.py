@@ -6,6 +6,7 @@ from tensordict import NestedKey
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
+    TensorDictModuleBase,
     TensorDictSequential,
 )
 from torch import nn
@@ -24,6 +25,8 @@ from rlnb.subsequence._sequences import (
 )
 from rlnb.subsequence._steps import Place, Step
 
+Members = dict[str, TensorDictModuleBase]
+
 _SAMPLERS = (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential)
 
 
@@ -37,7 +40,8 @@ def build(
             "module. Use a subclass or a hook instead."
         )
     leaves = {step.place for step in steps}
-    with_kept, with_dropped = set(), set()
+    with_kept: set[Place] = set()
+    with_dropped: set[Place] = set()
     for index, step in enumerate(steps):
         around = (step.place[:depth] for depth in range(1, len(step.place) + 1))
         (with_kept if index in kept else with_dropped).update(around)
@@ -62,7 +66,7 @@ def build(
 
 
 def _assemble(
-    parent: TensorDictSequential, members: dict[str, nn.Module], outermost: bool
+    parent: TensorDictSequential, members: Members, outermost: bool
 ) -> TensorDictSequential:
     result = private.copy_without_members(parent, _choose_class(parent, members, outermost))
     _fill(result, members, named=isinstance(parent.module, nn.ModuleDict))
@@ -80,7 +84,7 @@ def _assemble(
 
 
 def _choose_class(
-    parent: TensorDictSequential, members: dict[str, nn.Module], outermost: bool
+    parent: TensorDictSequential, members: Members, outermost: bool
 ) -> type[TensorDictSequential]:
     """A class that runs as the parent's does. One that rlnb does not know is kept."""
     if not is_standard(parent):
@@ -96,7 +100,7 @@ def _choose_class(
     return PolicySubsequence if draws[-1] and offers_distribution else Subsequence
 
 
-def _fill(sequence: TensorDictSequential, members: dict[str, nn.Module], named: bool) -> None:
+def _fill(sequence: TensorDictSequential, members: Members, named: bool) -> None:
     declared = ((real_keys(m.in_keys), real_keys(m.out_keys)) for m in members.values())
     inputs, groups, outputs = outer_keys(declared)
     # A group that mixes the caller's entries with computed ones is an input as a whole.
@@ -108,7 +112,7 @@ def _fill(sequence: TensorDictSequential, members: dict[str, nn.Module], named: 
 
 
 def _complete_actor(
-    actor: TensorDictSequential, parent: TensorDictSequential, members: dict[str, nn.Module]
+    actor: TensorDictSequential, parent: TensorDictSequential, members: Members
 ) -> None:
     *first, last = members
     head = Subsequence()

@@ -37,7 +37,8 @@ def subsequence_graph(
     for index, step in enumerate(whole.steps):
         name = ".".join(step.place)
         module = ("module", name)
-        labels[module], kinds[module] = f"{name}\n{step.name}", "module"
+        labels[module] = f"{name}\n{step.name}" if step.place[-1].isdigit() else name
+        kinds[module] = "module"
         reads, writes = list(map(add, whole.reads[index])), list(map(add, whole.writes[index]))
         edges.update(dict.fromkeys((node, module) for node in reads))
         edges.update(dict.fromkeys((module, node) for node in writes))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from tensordict import NestedKey
 from tensordict.nn import (
     TensorDictModule,
+    TensorDictModuleBase,
     TensorDictSequential,
     WrapModule,
 )
@@ -21,7 +22,7 @@ Place = tuple[str, ...]
 
 @dataclass(slots=True)
 class Step:
-    module: nn.Module
+    module: TensorDictModuleBase
     place: Place  # its name in each sequence around it
     reads: list[NestedKey]
     writes: list[NestedKey]
@@ -61,7 +62,7 @@ def _add_members(sequence: TensorDictSequential, place: Place, steps: list[Step]
         else:
             steps.append(_describe(member, (*place, name)))
             if name == scorer:
-                steps[-1].reads += real_keys(getattr(member, "dist_sample_keys", ()))
+                steps[-1].reads += real_keys(getattr(member, "dist_sample_keys", []))
         if tolerant:
             for step in steps[first:]:
                 if step.skipped_with is None:
@@ -74,7 +75,7 @@ def _can_enter(module: nn.Module) -> bool:
     return is_standard(module) and not has_hooks(module) and not private.hides_outputs(module)
 
 
-def _describe(module: nn.Module, place: Place) -> Step:
+def _describe(module: TensorDictModuleBase, place: Place) -> Step:
     step = Step(module, place, real_keys(module.in_keys), real_keys(module.out_keys))
     step.opaque = not (step.reads or module.out_keys)
     if type(module) is not TensorDictModule:

@@ -20,7 +20,9 @@ def negate(reads="x", writes="y", **options):
 
 def test_plain_call():
     layer = nn.Identity()
-    assert private.plain_call(Mod(layer, ["x"], ["y"])) == (layer, ["x"], ["y"])
+    assert private.plain_call(Mod(layer, ["x"], ["y"])) == (layer.forward, ["x"], ["y"])
+    layer.register_forward_hook(print)
+    assert private.plain_call(Mod(layer, ["x"], ["y"]))[0] is layer
     assert private.plain_call(negate()) == (torch.neg, ["x"], ["y"])
     for options in ({"inplace": False}, {"method": "a"}, {"get_kwargs": {"as_list": True}}):
         assert private.plain_call(negate(**options)) is None

@@ -8,13 +8,17 @@ from functools import partial
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule as Mod
 from tensordict.nn import TensorDictSequential as Seq
 from torch import nn
 from torchrl.collectors import MultiSyncCollector
+from torchrl.data import OneHot
 from torchrl.envs import GymEnv
+from torchrl.modules import GRUModule, QValueActor
+from torchrl.objectives import DQNLoss
 
-from rlnb import select_subsequence
+from rlnb import non_functional, rollout, select_subsequence
 from tests.subsequence.helpers import (
     actor_critic,
     assert_same,
@@ -101,6 +105,38 @@ def test_as_the_policy_of_a_collector_in_another_process():
             collector.update_policy_weights_()
     finally:
         collector.shutdown()
+
+
+def test_as_the_policy_of_rlnbs_rollout():
+    policy, env = select_subsequence(actor_critic(), out_keys=["action"]), GymEnv("Pendulum-v1")
+    policy[1][0].module[0] = nn.Linear(3, 2)  # Pendulum has one action
+    results = []
+    for run in (partial(rollout, env), env.rollout):
+        env.set_seed(0)
+        results.append(seeded(run, 5, policy))
+    assert_same(*results)
+
+
+def test_as_the_recurrent_network_of_a_non_functional_loss():
+    rnn = GRUModule(3, 4, in_key="observation", out_key="memory", default_recurrent_mode=True)
+    head = QValueActor(nn.Linear(4, 2), in_keys=["memory"], spec=OneHot(2))
+    model = Seq(rnn, head, Mod(nn.Linear(4, 3), ["memory"], ["rebuilt"]))
+    seen = torch.randn(2, 5, 3)
+    first = (torch.arange(4) == 0).expand(2, 4).unsqueeze(-1)
+    never = torch.zeros_like(first)
+    following = {"observation": seen[:, 1:], "reward": torch.randn(2, 4, 1), "is_init": never}
+    batch = TensorDict(
+        observation=seen[:, :-1],
+        action=OneHot(2).rand((2, 4)),
+        is_init=first,
+        next={**following, "done": never, "terminated": never},
+        batch_size=[2, 4],
+    )
+    losses = [
+        non_functional(DQNLoss(network, action_space="one-hot", delay_value=False))(batch.clone())
+        for network in (select_subsequence(model, out_keys=["action"]), Seq(rnn, head))
+    ]
+    torch.testing.assert_close(losses[0]["loss"], losses[1]["loss"])
 
 
 def unlisted_chain(length, name, **options):

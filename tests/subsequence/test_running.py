@@ -21,6 +21,11 @@ class Negated(Mod):
         return super().forward(tensordict).set("y", -tensordict["y"])
 
 
+class OwnCall(nn.Identity):
+    def __call__(self, x):
+        return -super().__call__(x)
+
+
 def edited(edit):
     module = Mod(nn.Linear(2, 2), ["h"], ["y"])
     edit(module)
@@ -49,6 +54,9 @@ MEMBERS = {
     "hook": lambda: edited(lambda m: m.register_forward_hook(lambda m, a, out: out.abs())),
     "pre-hook": lambda: edited(lambda m: m.register_forward_pre_hook(lambda m, a: a[0].abs())),
     "layer hook": lambda: edited(lambda m: m.module.register_forward_hook(lambda m, a, y: -y)),
+    "layer's own call": lambda: Mod(OwnCall(), ["h"], ["y"]),
+    "compiled layer": lambda: Mod(torch.compile(nn.Linear(2, 2), backend="eager"), ["h"], ["y"]),
+    "lazy layer": lambda: Mod(nn.LazyLinear(2), ["h"], ["y"]),
     "own forward": lambda: edited(lambda m: setattr(m, "forward", lambda td: td.set("y", td["x"]))),
 }
 
