@@ -37,6 +37,7 @@ __all__ = [
     "recurrent_sac_bytes",
     "sac",
     "sac_networks",
+    "same_actor_loss",
     "sequences",
     "td3",
     "transitions",

@@ -142,25 +142,34 @@ def fused_rnn(weights: list[Tensor], x: Tensor, states: list[Tensor], is_init: T
 
 def discrete_sac(loss: Any, cell: str, naive: bool) -> PlainLoss:
     actor, critics = Weights.of(loss.actor_network_params), Weights.of(loss.qvalue_network_params)
-    targets = Weights.of(loss.target_qvalue_network_params).members()
+    targets = Weights.of(loss.target_qvalue_network_params)
     log_alpha, target_entropy = loss.log_alpha, loss.target_entropy
     rnn = stepped_rnn if naive else fused_rnn
 
-    def call(members: list[Weights], name: str, batch: Batch, under: str = "") -> Tensor:
+    def memory(net: Weights, name: str, batch: Batch, under: str) -> Tensor:
         states = [batch[under + key] for key in state_keys(name, cell)]
-        x, is_init = batch[under + "observation"], batch["is_init"]
-        return torch.stack([mlp(net, rnn(net.rnn, x, states, is_init)) for net in members])
+        return rnn(net.rnn, batch[under + "observation"], states, batch["is_init"])
+
+    def log_policy(batch: Batch, under: str = "") -> Tensor:
+        return mlp(actor, memory(actor, "actor", batch, under)).log_softmax(-1)
+
+    def values(nets: Weights, batch: Batch, under: str = "") -> Tensor:
+        if naive:
+            return torch.stack([mlp(n, memory(n, "critic", batch, under)) for n in nets.members()])
+        rnns = Weights(nets.rnn, []).members()
+        x = torch.stack([memory(net, "critic", batch, under) for net in rnns])
+        return stacked_mlp(nets, x.flatten(1, 2)).unflatten(1, x.shape[1:3])
 
     def run(batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             alpha = log_alpha.exp()
-            log_pi = call([actor], "actor", batch, "next.")[0].log_softmax(-1)
-            soft_q = call(targets, "critic", batch, "next.").amin(0) - alpha * log_pi
+            log_pi = log_policy(batch, "next.")
+            soft_q = values(targets, batch, "next.").amin(0) - alpha * log_pi
             wanted = td_target(batch, (log_pi.exp() * soft_q).sum(-1))
-        q = call(critics.members(), "critic", batch)
+        q = values(critics, batch)
         taken = q.take_along_dim(batch["action"][None, ..., None], -1).squeeze(-1)
-        judge = call(critics.detach().members(), "critic", batch) if naive else q.detach()
-        log_pi = call([actor], "actor", batch)[0].log_softmax(-1)
+        judge = values(critics.detach(), batch) if naive else q.detach()
+        log_pi = log_policy(batch)
         pi = log_pi.exp()
         return {
             "loss_qvalue": F.smooth_l1_loss(taken, wanted.expand_as(taken)) * len(taken),

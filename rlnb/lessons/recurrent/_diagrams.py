@@ -51,18 +51,19 @@ def draw_histories(episode: Any) -> Any:
         "an unrolled target reads": (joined, 0),
     }
     grid = [[None] * skip + [_cue_cell(step) for step in steps] for steps, skip in passes.values()]
-    figure, axes = lab.figure(width=7.5, height=1.7)
+    figure, axes = lab.figure(width=7.5, height=2.0)
     _draw_cells(axes, grid, height=len(grid))
     for row, name in enumerate(passes):
         axes.text(-0.7, row, name, ha="right", va="center", fontsize=9)
     for step in range(len(joined)):
         axes.text(step, -0.65, f"$o_{{{step}}}$", ha="center", fontsize=10)
+    axes.set_title("The cue in each observation", fontsize=10, pad=22)
     return lab.picture(figure, "Diagram: the cue in each history")
 
 
 def _cue_cell(observation: Tensor) -> Cell:
     cue = int(observation[0])
-    return (f"{cue:+}", _SHADES[1]) if cue else ("0", _EMPTY[1])
+    return (f"{cue:+}".replace("-", "−"), _SHADES[1]) if cue else ("0", _EMPTY[1])
 
 
 def _draw_cells(axes: Any, grid: Sequence[Sequence[Cell | None]], height: int) -> None:

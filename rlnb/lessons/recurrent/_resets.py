@@ -134,9 +134,9 @@ def across_resets(
         "naive step by step": timed(partial(stepped, rnn)),
         "torchrl": timed(partial(by_torchrl, module)),
         "cut at resets": timed(partial(cut_at_resets, rnn)),
-        "packed": timed(partial(packed, rnn)),
         "padded": timed(partial(padded, rnn)),
         "bucketed": timed(partial(bucketed, rnn)),
+        "packed": timed(partial(packed, rnn)),
         "rlnb": timed(partial(by_rlnb, module)),
         "floor, no resets": timed(lambda x, _: rnn(x)[0], check=False),
     }

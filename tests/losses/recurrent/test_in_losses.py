@@ -7,16 +7,28 @@ from functools import partial
 
 import pytest
 import torch
-from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import objectives
+from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
+from torchrl.envs import Compose, GymEnv, InitTracker, TransformedEnv
 from torchrl.modules import GRUModule, LSTMModule, QValueActor, set_recurrent_mode
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
 import rlnb
-from tests.losses.builders import ACT, ALL, DISCRETE, LEAN, assert_close, build, evaluate, mlp
+from tests.losses.builders import (
+    ACT,
+    ALL,
+    DISCRETE,
+    LEAN,
+    assert_close,
+    build,
+    categorical_actor,
+    evaluate,
+    mlp,
+)
+from tests.losses.builders import network as named_network
 from tests.losses.recurrent.reference import (
     FEATURES,
     HIDDEN,
@@ -103,6 +115,22 @@ def test_value_estimators_see_the_true_history(make):
     assert_close(actual, expected)
 
 
+def test_ppos_own_advantage_sees_the_true_history():
+    batch = batch_for("DQNLoss", RAGGED).set("action_log_prob", torch.full((3, 6), -0.7))
+
+    def make(edit):
+        torch.manual_seed(1)
+        networks = (
+            categorical_actor(GRUModule),
+            named_network("critic", LSTMModule, {}, 1, ["state_value"]),
+        )
+        edit(networks)
+        return objectives.ClipPPOLoss(*networks)
+
+    expected = evaluate(make(partial(with_true_histories, batch=batch)), batch)
+    assert_close(evaluate(rlnb.non_functional(make(lambda _: None)), batch), expected)
+
+
 def dqn(library, net):
     loss = library.DQNLoss(QValueActor(net, action_space="categorical"), action_space="categorical")
     objectives.SoftUpdate(loss, tau=0.1)
@@ -150,6 +178,25 @@ def test_slices_match_acting_step_by_step_and_do_not_leak(kind, stored, path):
     before, after = td_errors(loss, batch), td_errors(loss, with_first_slice_changed(batch))
     assert_close(before, expected.detach())
     assert after[4] != before[4] and torch.equal(after[5:], before[5:])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_collectors_batch_with_resets_matches_acting_step_by_step():
+    encoder = linear("observation", "embedding", (4, HIDDEN))
+    net = TensorDictSequential(encoder, *list(network("lstm", "action_value", ACT))[1:])
+    loss = dqn(rlnb, net)
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+    env = TransformedEnv(env, Compose(InitTracker(), net[1].make_tensordict_primer()))
+    env.set_seed(0)
+    collector = iter(Collector(env, loss.value_network, frames_per_batch=35))
+    next(collector)
+    batch = next(collector)
+    assert batch["is_init"].sum() > 1 and not batch["is_init"][0]
+
+    q, next_q = step_by_step(net, batch, "action_value")
+    going_on = ~batch["next", "terminated"].squeeze(-1)
+    target = batch["next", "reward"].squeeze(-1) + 0.99 * going_on * next_q.amax(-1)
+    assert_close(td_errors(loss, batch), (q[range(35), batch["action"]] - target).square().detach())
 
 
 def test_torchrl_itself_leaks_between_slices():
@@ -240,4 +287,4 @@ def test_cudnn_matches_replaying_each_episode(is_init, cell, path):
     expected = evaluate(replaying(name, batch, cell, cell), batch)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         actual = evaluate(path(build(rlnb, name, cell, cell)).cuda(), batch.cuda())
-    assert_close(TensorDict(actual).cpu().to_dict(), expected)
+    assert_close({key: value.cpu() for key, value in actual.items()}, expected)
