@@ -8,12 +8,14 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torchrl.objectives import LossModule
 from torchrl.objectives.utils import _select_action_value, _vmap_func
 
 __all__ = [
     "VMAP_ATTRIBUTES",
     "ValuePair",
     "buffers_of",
+    "builds_own_vmap",
     "children_of",
     "copy_params",
     "current_alpha",
@@ -47,6 +49,13 @@ VMAP_ATTRIBUTES: dict[str, tuple[str, int | None, str | None]] = {
 
 select_action_value = _select_action_value
 torchrl_vmap = _vmap_func
+
+
+def builds_own_vmap(loss: Any) -> bool:
+    """Whether a user's code, not TorchRL's, decides what the loss's vmapped networks compute."""
+    homes = {base.__module__ for base in type(loss).__mro__ if base is not LossModule}
+    inherits = any(home.startswith("torchrl.objectives.") for home in homes)
+    return not (inherits and loss._make_vmap.__module__.startswith("torchrl."))
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

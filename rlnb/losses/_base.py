@@ -63,7 +63,8 @@ class NonFunctional:
         return result
 
     def __getstate__(self: Any) -> dict[str, Any]:
-        return {**drop_caches(vars(self)), "aliases": _aliases(self)}
+        state = super().__getstate__()  # type: ignore[misc]
+        return {**drop_caches(state), "aliases": _aliases(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

@@ -56,7 +56,7 @@ class NonFunctionalEstimator(NonFunctional, ValuePair):
     def _value(
         self: Any, network: Network, params: Any, data: TensorDictBase, key: NestedKey
     ) -> Tensor:
-        if params is not None and network.steps is None:
+        if params is not None and network.opaque:
             params = params.apply(torch.clone)  # the estimate must not move running statistics
         weights = {} if params is None else weights_for(network.module, params)
         chunks = [network.run(weights, chunk)[key] for chunk in split_into_chunks(self, data)]

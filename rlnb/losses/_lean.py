@@ -43,6 +43,17 @@ def require(condition: object) -> None:
         raise NotLean
 
 
+def _attempt(kind: type["LeanUpdate"], method: str, loss: Any, batch: TensorDictBase) -> Any:
+    try:
+        update = kind(loss, batch)
+    except NotLean:
+        return NotImplemented
+    return getattr(update, method)()
+
+
+_attempt_uncompiled = torch.compiler.disable(_attempt)
+
+
 class LeanUpdate:
     """One call of a loss on one batch. The constructor raises ``NotLean`` for what it can't do."""
 
@@ -51,11 +62,10 @@ class LeanUpdate:
     @classmethod
     def attempt(cls, method: str, loss: Any, batch: TensorDictBase) -> Any:
         """The result of ``method``, or ``NotImplemented`` to leave the call to the general path."""
-        try:
-            update = cls(loss, batch)
-        except NotLean:
-            return NotImplemented
-        return getattr(update, method)()
+        if loss.recurrence and torch.compiler.is_compiling():
+            # Where episodes end decides every shape, so there would be only scraps to compile.
+            return _attempt_uncompiled(cls, method, loss, batch)
+        return _attempt(cls, method, loss, batch)
 
     def __init__(self, loss: Any, batch: TensorDictBase) -> None:
         require(type(loss) in COUNTERPARTS.values())  # a subclass may have changed any step
@@ -79,7 +89,7 @@ class LeanUpdate:
         """Lays the batch out in sequences, if a network is recurrent."""
         recurrence = self.loss.recurrence
         if recurrence:
-            require(all(network.steps is not None for network in networks))
+            require(all(not network.opaque for network in networks))
             recurrence.action_key = self.action_key
             self.sequences = recurrence.sequences(self.root)
             require(self.sequences is not None)
@@ -126,7 +136,7 @@ class LeanUpdate:
         if unrolled is None or not network.is_repeatable():
             return None
         joined = Values()
-        for key in network.data_keys():
+        for key in network.data_keys:
             root, following = self.root.get(key, None), self.next.get(key, None)
             if root is None or following is None or not unrolled.continuous(root, following):
                 return None
@@ -171,7 +181,7 @@ class LeanUpdate:
         if unrolled is None:
             return data, self._rnn(self.sequences.next, "next"), None
         joined = Values()
-        for key in network.data_keys():
+        for key in network.data_keys:
             following = data.get(key, None)
             if following is not None:
                 # No RNN reads the action, and the output at o₀ is dropped: any action will do.

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives.value import ValueEstimatorBase
 
-from rlnb._internals.losses import VMAP_ATTRIBUTES
+from rlnb._internals.losses import VMAP_ATTRIBUTES, builds_own_vmap
 from rlnb.losses._base import NonFunctional
 from rlnb.losses._ensembles import MappedNetwork
 from rlnb.losses._estimators import convert_estimator
@@ -43,7 +43,7 @@ class NonFunctionalLoss(NonFunctional):
         self._convert_estimators(self.children())  # type: ignore[attr-defined]
 
     def finish_conversion(self) -> None:
-        for name in VMAP_ATTRIBUTES:
+        for name in () if builds_own_vmap(self) else VMAP_ATTRIBUTES:
             vars(self).pop(name, None)
         super().finish_conversion()
 
@@ -101,7 +101,7 @@ class NonFunctionalLoss(NonFunctional):
 
 
 for _name, _call in VMAP_ATTRIBUTES.items():
-    setattr(NonFunctionalLoss, _name, MappedNetwork(*_call))
+    setattr(NonFunctionalLoss, _name, MappedNetwork(_name, *_call))
 
 # For each TorchRL loss that rlnb has a class for, that class.
 COUNTERPARTS: dict[type, type] = {}

@@ -5,19 +5,31 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import biased_softplus, skip_existing
 from torch import Tensor, nn
 from torchrl.modules import ConvNet, GRUModule, LSTMModule
 from torchrl.modules.models.utils import SquashDims
 
+from rlnb._internals.containers import entries_of
 from rlnb._internals.losses import children_of, has_hooks
 from rlnb.losses._layers import RULES, WEIGHTLESS
-from rlnb.losses._steps import CHAINS, STEP_RULES, WRAPPERS, Values, only_passes_on, steps_of
+from rlnb.losses._steps import (
+    CHAINS,
+    STEP_RULES,
+    WRAPPERS,
+    Opaque,
+    Values,
+    only_passes_on,
+    steps_of,
+)
 from rlnb.losses._weights import Weights, lent, members
 
 # Runs an LSTMModule or a GRUModule: (module, weights, input) -> output.
 RunRecurrent = Callable[[Any, Weights, Tensor], Tensor]
+
+# These steps have no form for an ensemble.
+_UNSTACKED = frozenset(STEP_RULES) - WRAPPERS
 
 # Modules that give the same output for the same input and change nothing, dropout aside.
 _REPEATABLE = (
@@ -33,18 +45,26 @@ _REPEATABLE = (
 class Network:
     """A module as a function of its weights and its inputs.
 
-    If every part of the module is understood, its steps run on a dict of tensors. If not, it is
-    called as it is, on a TensorDict, with the weights lent to it. A ``Network`` lasts for one call
-    of a loss, so a hook or a layer added between calls is always seen.
+    Its steps run on a dict of tensors. A layer that is not understood is called as it is, with the
+    weights lent to it, and so is the whole module if it needs a TensorDict. A ``Network`` lasts for
+    one call of a loss, so a hook or a layer added between calls is always seen.
     """
 
     def __init__(self, module: Any, *, one_by_one: bool = False, part_of: Any = None) -> None:
         self.module, self.whole = module, module if part_of is None else part_of
         self.steps = None if skip_existing() else steps_of(module)
-        self.recurrent = bool(_rnns(self.steps or []))
-        if self.recurrent and _reads_last_state(self.steps or []):
+        steps = self.steps or []
+        kinds = {type(step) for step in steps}
+        self.recurrent = not kinds.issubset(STEP_RULES)
+        self.opaque = self.steps is None or Opaque in kinds
+        self.data_keys: list[NestedKey] = module.in_keys
+        if self.recurrent:
+            self.opaque = self.opaque or _reads_last_state(steps)
+            self.data_keys = _without_states(module.in_keys, steps)
+        if self.opaque and (self.recurrent or _reads_group(steps)):
             self.steps = None
-        self.stacks = self.steps is not None and all(map(_stacks, self.steps))
+        self.stacks = not self.opaque and kinds.isdisjoint(_UNSTACKED)
+        self._repeatable: bool | None = None
         # With dropout, the order of the draws tells a loop from one batched call.
         if one_by_one and self.stacks:
             self.stacks = self.is_repeatable()
@@ -58,13 +78,21 @@ class Network:
         only: NestedKey | None = None,
     ) -> Any:
         """The network's inputs and outputs by key, or ``only`` one. ``data`` is left as it was."""
-        steps = self.steps
-        if steps is None or (self.recurrent and rnn is None):
-            with lent(weights):
-                return self.module(data.copy())
-        if only is not None and steps and only_passes_on(steps[-1], only):
+        steps, values = self.steps, self.inputs(data)
+        if steps and only is not None and only_passes_on(steps[-1], only):
             steps = steps[:-1]
-        return _run_steps(steps, weights, self._inputs(data), rnn)
+        if steps is not None and not self.opaque and (rnn is not None or not self.recurrent):
+            return _run_steps(steps, weights, values, rnn)
+        with lent(weights):
+            if steps is not None and self.takes(values):
+                return _run_steps(steps, weights, values, None)
+            return self.module(data.copy())
+
+    def takes(self, values: Values) -> bool:
+        """Whether ``values`` can stand in for a TensorDict, in a call without a ``rnn``."""
+        if self.steps is None or self.recurrent or len(values) < len(self.data_keys):
+            return False
+        return all(type(value) is Tensor for value in values.values())
 
     def run_ensemble(
         self,
@@ -83,7 +111,7 @@ class Network:
         self, weights: Weights, size: int | None, data: Any, rnn: RunRecurrent | None = None
     ) -> Values:
         """Every member at once. Without ``size``, ``data`` has a row for each member already."""
-        values = self._inputs(data)
+        values = self.inputs(data)
         if size is not None:
             for key, value in values.items():
                 values[key] = value.expand(size, *value.shape)
@@ -91,19 +119,15 @@ class Network:
 
     def is_repeatable(self) -> bool:
         """Whether a second pass over the same input is sure to equal the first."""
-        return all(map(_is_repeatable, self.module.modules()))
+        if self._repeatable is None:
+            self._repeatable = _is_repeatable(self.module)
+        return self._repeatable
 
-    def data_keys(self) -> list[NestedKey]:
-        """The keys that the network reads, but for the states and "is_init" that RNNs alone do."""
-        steps = self.steps or []
-        marks = {key for step in _rnns(steps) for key in step.in_keys[1:]}
-        marks -= {key for step in steps if type(step) in STEP_RULES for key in step.in_keys}
-        return [key for key in self.module.in_keys if key not in marks]
-
-    def _inputs(self, data: TensorDictBase | Values) -> Values:
-        values = Values()
-        for key in self.data_keys() if self.recurrent else self.module.in_keys:
-            if (value := data.get(key, None)) is not None:
+    def inputs(self, data: TensorDictBase | Values) -> Values:
+        """What ``data`` holds of ``data_keys``."""
+        values, entries = Values(), entries_of(data) if type(data) is TensorDict else {}
+        for key in self.data_keys:
+            if (value := entries[key] if key in entries else data.get(key, None)) is not None:
                 values[key] = value
         return values
 
@@ -124,12 +148,22 @@ def _member_by_member(rnn: Any, step: Any, weights: Weights, x: Tensor) -> Tenso
     return torch.stack([rnn(step, one, rows) for one, rows in pairs])
 
 
-def _stacks(step: Any) -> bool:
-    return type(step) in WRAPPERS or type(step) not in STEP_RULES
-
-
 def _rnns(steps: list[Any]) -> list[Any]:
     return [step for step in steps if type(step) not in STEP_RULES]
+
+
+def _without_states(keys: list[NestedKey], steps: list[Any]) -> list[NestedKey]:
+    """``keys``, less the states and "is_init" that the RNNs alone read."""
+    marks = {key for step in _rnns(steps) for key in step.in_keys[1:]}
+    marks -= {key for step in steps if type(step) in STEP_RULES for key in step.in_keys}
+    return [key for key in keys if key not in marks]
+
+
+def _reads_group(steps: list[Any]) -> bool:
+    """Whether a step may read, as a whole, a group in which another writes an entry."""
+    nested = [key for step in steps for key in step.out_keys if isinstance(key, tuple)]
+    groups = {unravel_key(key[:depth]) for key in nested for depth in range(1, len(key))}
+    return any(key in groups for step in steps for key in step.in_keys)
 
 
 def _reads_last_state(steps: list[Any]) -> bool:
@@ -145,4 +179,6 @@ def _is_repeatable(part: nn.Module) -> bool:
         return False
     if isinstance(part, nn.RNNBase):
         return not (part.training and part.dropout)
-    return not (isinstance(part, nn.Dropout) and part.training and part.p)
+    if type(part) is nn.Dropout:
+        return not (part.training and part.p)
+    return all(map(_is_repeatable, children_of(part).values()))

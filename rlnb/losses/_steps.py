@@ -38,14 +38,22 @@ class Values(dict[NestedKey, Tensor]):
         )
 
 
+class Opaque:
+    """A step whose layer rlnb cannot look into. It is called as it is, on plain tensors."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.layer, self.in_keys, self.out_keys = wrapper.module, wrapper.in_keys, wrapper.out_keys
+
+
 def steps_of(module: Any) -> list[Any] | None:
-    """The steps of ``module`` in order, or None unless every part of it is understood."""
+    """The steps of ``module`` in order, or None if a part of it needs a TensorDict."""
     kind = type(module)
     if kind in WRAPPERS:
+        if has_hooks(module) or not passes_tensors_plainly(module):
+            return None
         layer = children_of(module).get("module")
-        # An Identity may be passing a TensorDict along, which a dict of tensors cannot hold.
-        plain = type(layer) is not nn.Identity and passes_tensors_plainly(module)
-        return [module] if plain and is_known(layer) and not has_hooks(module) else None
+        # An Identity may be passing a TensorDict along.
+        return [module if type(layer) is not nn.Identity and is_known(layer) else Opaque(module)]
     if kind in CHAINS:
         if has_hooks(module) or not runs_every_step(module):
             return None
@@ -73,6 +81,18 @@ def _wrapper(step: Any, weights: Weights, values: Values) -> None:
     inputs = [values[key] for key in step.in_keys]
     result = run_layer(children_of(step)["module"], weights, *inputs)
     values.update(zip(step.out_keys, result if type(result) is tuple else (result,), strict=True))
+
+
+def _opaque(step: Opaque, weights: Weights, values: Values) -> None:
+    """The caller has lent the layer its weights."""
+    result = step.layer(*[values[key] for key in step.in_keys])
+    outputs = result if type(result) is tuple else (result,)
+    if len(outputs) == len(step.out_keys) and all(type(output) is Tensor for output in outputs):
+        values.update(zip(step.out_keys, outputs, strict=True))
+        return
+    # tensordict has rules for a dict, a TensorDict or any other result.
+    written = TensorDictModule(lambda: result, [], step.out_keys)(TensorDict())
+    values.update({key: written[key] for key in written.keys(True)})
 
 
 def _tanh(step: TanhModule, weights: Weights, values: Values) -> None:
@@ -114,6 +134,7 @@ def _fits_spec(step: QValueModule, shape: torch.Size) -> bool:
 
 STEP_RULES: dict[type, Callable[[Any, Weights, Values], None]] = {
     **dict.fromkeys(WRAPPERS, _wrapper),
+    Opaque: _opaque,
     TanhModule: _tanh,
     QValueModule: _greedy,
 }

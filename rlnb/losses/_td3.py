@@ -27,7 +27,7 @@ class TD3Update(LeanUpdate):
         self.critic = Network(loss.qvalue_network, one_by_one=loss.deactivate_vmap)
         self.require_independent(self.actor, self.critic)
         # TorchRL's TD3 takes from the root whatever "next" lacks, such as a fixed goal.
-        read = {*self.actor.data_keys(), *self.critic.data_keys()} - {self.action_key}
+        read = {*self.actor.data_keys, *self.critic.data_keys} - {self.action_key}
         require(all(key in self.next or key not in self.root for key in read))
         self.find_sequences(self.actor, self.critic)
         self.critic_weights = weights_for(self.critic.module, loss.qvalue_network_params)

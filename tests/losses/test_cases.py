@@ -152,6 +152,12 @@ class TestCopies:
     def test_a_recurrent_loss(self, duplicate, name, body):
         self.check(build(rlnb, name, body, body), duplicate, make_batch(name, (2, 4)))
 
+    def test_a_compiled_loss(self, duplicate):
+        loss = build(rlnb, "DQNLoss")
+        expected = evaluate(loss, make_batch("DQNLoss"))
+        loss.compile(backend="eager")
+        assert_close(evaluate(duplicate(loss), make_batch("DQNLoss")), expected)
+
     def test_the_functional_form(self, duplicate):
         loss = build(rlnb, "SACLoss", functional=True)
         twin, _ = self.check(loss, duplicate, make_batch("SACLoss"))

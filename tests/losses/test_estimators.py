@@ -102,6 +102,13 @@ def test_given_parameters_for_the_root_and_for_next(body):
         ours(steps(), target_params=params)
 
 
+def test_skip_existing_keeps_the_values_in_the_batch():
+    batch = steps()
+    batch["state_value"] = batch["next", "state_value"] = torch.ones(4, 5, 1)
+    ours, theirs = (ESTIMATORS["GAE"](value_network=critic(mlp), skip_existing=True) for _ in "ab")
+    assert_close(estimate(rlnb.non_functional(ours), batch), estimate(theirs, batch))
+
+
 def test_a_nan_for_an_observation_that_was_not_kept():
     batch = steps().clone()
     batch["next", "observation"][:, -1] = torch.nan

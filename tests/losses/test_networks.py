@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import (
     NormalParamExtractor,
     TensorDictModule,
@@ -141,6 +141,22 @@ STEPS = {
     "keyword": lambda: TensorDictModule(
         nn.Tanh(), {"input": "raw"}, ["action"], out_to_in_map=True
     ),
+    "dict": lambda: TensorDictModule(lambda raw: {"action": raw.sin()}, ["raw"], ["action"]),
+    "a group, then its entry": lambda: TensorDictSequential(
+        TensorDictModule(lambda raw: TensorDict({"a": raw.sin()}, [6]), ["raw"], ["group"]),
+        TensorDictModule(nn.Tanh(), [("group", "a")], ["action"]),
+    ),
+    "an entry, then its group": lambda: TensorDictSequential(
+        TensorDictModule(nn.Tanh(), ["raw"], [("group", "a")]),
+        TensorDictModule(lambda group: group["a"].sin(), ["group"], ["action"]),
+    ),
+    "an optional input": lambda: TensorDictModule(
+        lambda raw, absent: raw.sin() if absent is None else raw, ["raw", "absent"], ["action"]
+    ),
+    "a string between steps": lambda: TensorDictSequential(
+        TensorDictModule(lambda raw: (raw, "sin"), ["raw"], ["x", "how"]),
+        TensorDictModule(lambda x, how: getattr(x, how)(), ["x", "how"], ["action"]),
+    ),
     "safe": lambda: SafeModule(
         nn.Softplus(), ["raw"], ["action"], spec=Bounded(-0.1, 0.1, (ACT,)), safe=True
     ),
@@ -163,6 +179,22 @@ def test_each_kind_of_step(step):
     ours, theirs = pair("TD3Loss", edit=edit)
     assert_train_alike(ours, theirs, make_batch("TD3Loss"))
     assert is_lean(ours, make_batch("TD3Loss"))
+
+
+@pytest.mark.parametrize("name", ["SACLoss", "IQLLoss"])
+@pytest.mark.parametrize(
+    "result", [lambda q: {"state_action_value": q, "extra": q}, lambda q: (q, None)]
+)
+def test_a_critic_with_a_result_that_is_no_tensor(name, result):
+    class Wrapped(Custom):
+        def forward(self, *inputs):
+            return result(super().forward(*inputs))
+
+    def edit(networks):
+        keys = ["state_action_value", "extra"]
+        networks[1] = TensorDictModule(Wrapped(OBS + ACT, 1), ["observation", "action"], keys)
+
+    assert_agree(*pair(name, edit=edit, deactivate_vmap=True), make_batch(name))
 
 
 def test_tied_greedy_actions_score_as_in_torchrl():

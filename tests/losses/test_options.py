@@ -17,6 +17,7 @@ from torchrl.modules import (
     MLP,
     IndependentNormal,
     MaskedCategorical,
+    MultiAgentMLP,
     ProbabilisticActor,
     QValueActor,
     QValueModule,
@@ -322,6 +323,18 @@ def test_several_agents_behind_the_batch_dimensions(name):
     check(name, batch)
 
 
+@pytest.mark.parametrize("name", ["DiscreteSACLoss", "DQNLoss"])
+@pytest.mark.parametrize("share_params", [False, True])
+def test_a_multi_agent_network(name, share_params):
+    def body(inputs, outputs):
+        options = {"centralized": False, "share_params": share_params, "num_cells": 4, "depth": 1}
+        return MultiAgentMLP(inputs, outputs, n_agents=3, **options)
+
+    batch = make_batch(name, (4, 3))
+    batch.batch_size = [4]
+    check(name, batch, critic=body, actor=body, lean=False)
+
+
 @pytest.mark.parametrize("name", LEAN)
 def test_double_precision(name):
     batch = make_batch(name).apply(lambda x: x.double() if x.is_floating_point() else x)
@@ -475,6 +488,21 @@ class TestGeneralPath:
         theirs = build(subclass(objectives.SACLoss), "SACLoss")
         assert_train_alike(rlnb.non_functional(ours), theirs, make_batch("SACLoss"))
 
+    @pytest.mark.parametrize("converted", [False, True])
+    def test_a_subclass_that_builds_its_own_ensemble_call(self, converted):
+        def subclass(base):
+            class Halved(base):
+                def _make_vmap(self):
+                    super()._make_vmap()
+                    call = self._vmap_qnetworkN0
+                    self._vmap_qnetworkN0 = lambda data, params: call(data, params / 2)
+
+            return type("library", (), {"SACLoss": Halved})
+
+        ours = build(subclass(objectives.SACLoss if converted else rlnb.SACLoss), "SACLoss")
+        theirs = build(subclass(objectives.SACLoss), "SACLoss")
+        assert_agree(rlnb.non_functional(ours), theirs, make_batch("SACLoss"))
+
 
 class TestBadInput:
     @pytest.mark.parametrize("name", LEAN)
@@ -499,7 +527,7 @@ class TestBadInput:
 
     def test_a_critic_that_writes_another_key(self):
         loss = build(rlnb, "SACLoss", edit=lambda nets: rename(nets, {"state_action_value": "q"}))
-        with pytest.raises(KeyError, match="state_action_value.*set_keys"):
+        with pytest.raises(KeyError, match=r"state_action_value.*set_keys"):
             loss(make_batch("SACLoss"))
 
     def test_an_actor_and_a_critic_that_count_other_actions(self):

@@ -1,0 +1,153 @@
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictParams, TensorDictSequential
+from torch import nn
+from torch.nn.modules import module as modules
+from torchrl import objectives
+from torchrl.objectives.value import GAE, ValueEstimatorBase
+
+from rlnb._internals import losses as internals
+from tests.losses.builders import build, gaussian_actor, make_batch
+
+
+def test_every_vmapped_network_of_torchrls_losses_is_listed():
+    found = set()
+    for path in Path(objectives.__file__).parent.glob("*.py"):
+        found |= set(re.findall(r"self\.(\w+) = _vmap_func\(", path.read_text(encoding="utf-8")))
+    assert found == set(internals.VMAP_ATTRIBUTES)
+
+
+def test_torchrls_vmap_maps_over_stacked_parameters():
+    module = TensorDictModule(nn.Linear(1, 1, bias=False), ["x"], ["y"])
+    params = TensorDict({"module": {"weight": torch.tensor([2.0, 3.0]).view(2, 1, 1)}}, [2])
+    for loop in (False, True):
+        mapped = internals.torchrl_vmap(module, (None, 0), pseudo_vmap=loop, randomness="error")
+        assert mapped(TensorDict(x=torch.ones(1)), params)["y"].tolist() == [[2], [3]]
+
+
+def test_builds_own_vmap():
+    def blank(base, **methods):
+        return object.__new__(type("Own", (base,), {"__module__": __name__, **methods}))
+
+    assert not internals.builds_own_vmap(blank(objectives.SACLoss))
+    assert not internals.builds_own_vmap(blank(objectives.FQLLoss))
+    assert internals.builds_own_vmap(blank(objectives.SACLoss, _make_vmap=lambda self: None))
+    assert internals.builds_own_vmap(blank(objectives.LossModule))
+
+
+def test_select_action_value():
+    q = torch.tensor([[1.0, 2.0]])
+    assert internals.select_action_value("categorical", torch.tensor([1]), q).tolist() == [2]
+    one_hot = torch.tensor([[1, 0]])
+    assert internals.select_action_value("one_hot", one_hot, q, keepdim=True).tolist() == [[1]]
+
+
+def test_the_registries_are_live():
+    norm = nn.BatchNorm1d(1)
+    assert list(internals.children_of(nn.Sequential(norm, norm)).values()) == [norm, norm]
+    assert internals.slots_of(norm, "running_mean") is internals.buffers_of(norm)
+    for name in ("weight", "running_mean", "eps"):
+        internals.slots_of(norm, name)[name] = value = torch.ones(1)
+        assert getattr(norm, name) is value
+
+
+def test_what_a_wrapper_and_a_chain_do():
+    plain = TensorDictModule(nn.Tanh(), ["x"], ["y"])
+    assert internals.passes_tensors_plainly(plain)
+    for options in (
+        {"in_keys": {"input": "x"}},
+        {"method": "forward"},
+        {"method_kwargs": {"a": 1}},
+        {"get_kwargs": {"as_list": True}},
+        {"inplace": False},
+    ):
+        wrapper = TensorDictModule(nn.Tanh(), **{"in_keys": ["x"], "out_keys": ["y"]} | options)
+        assert not internals.passes_tensors_plainly(wrapper)
+    assert internals.runs_every_step(TensorDictSequential(plain))
+    for options in ({"partial_tolerant": True}, {"selected_out_keys": ["y"]}, {"inplace": False}):
+        assert not internals.runs_every_step(TensorDictSequential(plain, **options))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(print),
+        lambda layer: layer.register_forward_pre_hook(print),
+        lambda layer: layer.register_full_backward_hook(print),
+        lambda layer: layer.register_full_backward_pre_hook(print),
+        lambda layer: layer.compile(backend="eager"),
+        lambda layer: setattr(layer, "forward", print),
+        lambda layer: modules.register_module_forward_hook(print),
+        lambda layer: modules.register_module_forward_pre_hook(print),
+    ],
+)
+def test_has_hooks(change):
+    layer = nn.Tanh()
+    assert not internals.has_hooks(layer)
+    handle = change(layer)
+    found = internals.has_hooks(layer)
+    if handle is not None:
+        handle.remove()
+    assert found
+
+
+def test_the_body_of_a_probabilistic_actor():
+    actor = gaussian_actor()
+    assert list(internals.distribution_body(actor)) == [actor[0]]
+
+
+def test_parameter_trees():
+    params = TensorDict.from_module(nn.Sequential(nn.Linear(1, 1)), as_module=True)
+    ((name, layer),) = internals.tree_entries(params)
+    assert name == "0" and dict(internals.tree_entries(layer))["bias"] is params["0", "bias"]
+    copied = internals.copy_params(params, lambda tensor: tensor)
+    assert type(copied) is TensorDictParams and copied is not params
+    assert [*map(id, copied.parameters())] == [*map(id, params.parameters())]
+
+
+def test_drop_caches():
+    loss = build(objectives, "SACLoss")
+    loss(make_batch("SACLoss"))
+    assert vars(loss).keys() - internals.drop_caches(vars(loss)).keys() == {"_cache"}
+    assert loss._cache
+
+
+def test_reduce_loss_and_current_alpha():
+    loss = build(objectives, "SACLoss", max_alpha=0.5, min_alpha=0.1)
+    entries = {
+        "priority_weight": torch.tensor([1.0, 3.0, 9.0]),
+        "shifted_valid": [True, True, False],
+    }
+    batch = TensorDict(entries, [3])
+    assert internals.reduce_loss(loss, torch.tensor([4.0, 8.0, 100.0]), batch) == 7
+    alpha = internals.current_alpha(loss)
+    assert alpha.item() == pytest.approx(0.5) and not alpha.requires_grad
+
+
+def test_validates_arguments():
+    assert not internals.validates_arguments()
+    torch.distributions.Distribution.set_default_validate_args(True)
+    try:
+        assert internals.validates_arguments()
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(False)
+
+
+def test_the_helpers_of_an_estimator():
+    estimator = GAE(gamma=0.9, lmbda=0.9, value_network=None, num_chunks=2)
+    batch = TensorDict({"x": torch.ones(4), "next": {"x": torch.full((4,), torch.nan)}}, [4])
+    assert [len(chunk) for chunk in internals.split_into_chunks(estimator, batch)] == [2, 2]
+    assert (internals.without_nan_observations(estimator, batch, ["x"])["next", "x"] == 1).all()
+
+
+def test_the_call_that_an_estimator_vmaps_has_the_expected_arguments():
+    ours, theirs = (
+        list(inspect.signature(owner._call_value_nets).parameters)
+        for owner in (internals.ValuePair, ValueEstimatorBase)
+    )
+    assert ours == theirs
