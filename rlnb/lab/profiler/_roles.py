@@ -102,6 +102,7 @@ def _is_method(code: CodeType, base: str) -> bool:
 
 
 def _subclasses(root: type) -> Iterator[type]:
+    subclass: type
     for subclass in type.__subclasses__(root):
         yield subclass
         yield from _subclasses(subclass)

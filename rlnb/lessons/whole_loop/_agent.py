@@ -62,7 +62,8 @@ def make_agent(task: Task, use: Collection[str] = (), seed: int = 0) -> Agent:
 
 
 def backward(losses: TensorDictBase) -> None:
-    sum(value for key, value in losses.items() if key.startswith("loss")).backward()
+    first, *others = (value for key, value in losses.items() if key.startswith("loss"))
+    sum(others, first).backward()
 
 
 def train(agent: Agent, frames: int) -> Agent:

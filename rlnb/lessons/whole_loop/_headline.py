@@ -5,7 +5,7 @@ from typing import Any
 from rlnb import lab
 from rlnb.lab._machine import summarise_machine
 from rlnb.lab._reports import Report
-from rlnb.lessons.whole_loop._tasks import TASKS
+from rlnb.lessons.whole_loop._tasks import RECURRENT, TASKS
 
 _LABELS = {
     "torchrl": "TorchRL",
@@ -34,7 +34,8 @@ def plot_headline(report: Report) -> Any:
                 weight = "bold" if name == "rlnb" else "normal"
                 panel.bar_label(bar, fmt="%.1f×", padding=3, size=10, weight=weight)
             else:
-                panel.text(0.06, place, "not run", va="center", size=9, color="#555")
+                why = "no such agent" if (name, task) == ("sb3", RECURRENT) else "not run"
+                panel.text(0.15, place, why, va="center", size=9, color="#555")
         panel.set_title(task.title, fontsize=10.5)
         panel.grid(visible=False)
         panel.margins(x=0.2)

@@ -11,7 +11,7 @@ from rlnb.lessons.whole_loop._figures import plot_curves
 from rlnb.lessons.whole_loop._learning import CONTENDERS, Curve, learn
 from rlnb.lessons.whole_loop._tasks import Task
 
-_DRAWING_SHARE = 0.15  # of the wall time, at most
+_DRAWING_SHARE = 0.1  # of the wall time, at most
 _LENGTHS = {"short": None, "full": 1, "three times as long": 3}  # in units of `Task.frames`
 
 

@@ -40,7 +40,7 @@ class Task:
     evaluate: Callable[[nn.Module], float]  # the mean return on fixed test episodes
     bar: float  # the return that counts as having learned the task
     frames: int  # the length of a run that reaches the bar
-    short_frames: int  # the length of a run in the lesson
+    short_frames: int  # the lesson's run: about when the return first reaches the bar
     frames_per_batch: int
     batch_size: int
     learning_rate: float
@@ -119,7 +119,7 @@ DQN = Task(
     partial(evaluate_on_gymnasium, "CartPole-v1"),
     bar=195,
     frames=12_000,
-    short_frames=5000,
+    short_frames=4500,
     frames_per_batch=4,
     batch_size=64,
     learning_rate=1e-3,
@@ -135,7 +135,7 @@ SAC = Task(
     partial(evaluate_on_gymnasium, "Pendulum-v1"),
     bar=-250,
     frames=2000,
-    short_frames=1500,
+    short_frames=1400,
     frames_per_batch=1,
     batch_size=256,
     learning_rate=5e-3,

@@ -6,6 +6,7 @@ import rlnb
 from rlnb.lessons.whole_loop import (
     BENCHMARKS,
     DQN,
+    RECURRENT,
     SAC,
     TECHNIQUES,
     dqn_candidates,
@@ -65,6 +66,12 @@ def test_the_floor_has_the_same_networks_and_makes_as_many_updates(task):
     assert count(plain.sources + plain.others) == count(make_agent(task).loss.parameters())
     assert updates(plain.optimizer) == {4}
     assert len(plain.optimizer.state) == len(plain.sources + plain.others)
+
+
+def test_the_recurrent_floor_learns():
+    plain = PLAIN["recurrent"](RECURRENT)
+    plain.train(RECURRENT.frames)
+    assert plain.collect()[:, -1, -1].mean() > 0.9
 
 
 def test_the_floors_log_probability_is_torchrls():

@@ -50,9 +50,10 @@ def report():
 
 
 def test_the_headline_shows_the_reports_numbers(report):
-    for panel in plot_headline(report).axes:
+    absences = ["not run", "not run", "no such agent"]
+    for panel, absent in zip(plot_headline(report).axes, absences, strict=True):
         assert [bar.get_width() for bar in panel.patches] == [1.0, 2.0, 4.5]
-        assert [text.get_text() for text in panel.texts] == ["1.0×", "2.0×", "not run", "4.5×"]
+        assert [text.get_text() for text in panel.texts] == ["1.0×", "2.0×", absent, "4.5×"]
 
 
 def test_headline_draws_a_stored_report_unless_a_row_failed(report, tmp_path, capsys):
