@@ -60,7 +60,7 @@ def html_table(rows: Sequence[Mapping[str, Any]], title: str = "", note: str = "
     body = "".join(f"<tr>{line('td', row)}</tr>" for row in cells)
     parts = [
         f"<div><b>{escape(title)}</b></div>" if title else "",
-        '<table style="margin:.3em 0;table-layout:auto">',
+        '<table style="margin:.3em 0;table-layout:auto;line-height:1.3">',
         f"<thead><tr>{line('th', columns)}</tr></thead><tbody>{body}</tbody></table>",
         f'<div style="font-size:85%;opacity:.75">{escape(note)}</div>' if note else "",
     ]
