@@ -16,7 +16,8 @@ def start(seed: int = 0) -> torch.device:
     """Prepare a notebook for a lesson, and return the GPU if there is one, else the CPU.
 
     This seeds torch, NumPy and `random`, silences TorchRL's progress log, and sets torch to one
-    thread, so that a ratio does not depend on the number of cores.
+    thread, so that a ratio does not depend on the number of cores. It also turns off cuDNN's
+    TF32, whose coarser rounding would fail the check that candidates agree.
     """
     # The import installs TorchRL's logger, and would undo a level that was set before it.
     import torchrl  # noqa: F401
@@ -26,6 +27,7 @@ def start(seed: int = 0) -> torch.device:
     np.random.seed(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
