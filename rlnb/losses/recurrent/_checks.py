@@ -15,7 +15,7 @@ from rlnb.losses.recurrent._readers import Path
 
 # Shuffling breaks nearly every pair of neighbours, so a few of them tell.
 PAIRS = 16
-TRAJECTORY_KEYS = (("collector", "traj_ids"), ("traj_ids",))
+TRAJECTORY_KEYS: list[Path] = [("collector", "traj_ids"), ("traj_ids",)]
 
 
 def broken_by(batch: TensorDictBase, layout: Layout, inputs: Iterable[Path]) -> Path | None:

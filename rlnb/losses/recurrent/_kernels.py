@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
 
-from rlnb._internals.recurrent import flat_weight_names, has_hooks
+from rlnb._internals.losses import has_hooks
+from rlnb._internals.recurrent import flat_weight_names
 from rlnb.losses.recurrent._layout import Layout, Plan
 
-RecurrentModule = LSTMModule | GRUModule
+RecurrentModule: TypeAlias = LSTMModule | GRUModule
 State = tuple[Tensor, ...]  # (h, c) for an LSTM and (h,) for a GRU
 
 # The sigmoid of this is zero in every floating-point type, and half precision can hold it.
@@ -34,8 +36,6 @@ def fusable(module: nn.Module) -> bool:
         and module.recurrent_backend in ("pad", "auto")
         and not (core.bidirectional or (core.dropout and core.num_layers > 1))
         and not (has_hooks(module) or has_hooks(core))
-        and "forward" not in vars(module)
-        and "forward" not in vars(core)
     )
 
 
@@ -133,7 +133,7 @@ def _packed(
     """cuDNN takes sequences of unlike lengths as they are."""
     plan, batch_sizes = layout.packing
     state = _lane_states(core, first, plan, x)
-    kernel, hidden = (torch.lstm, state) if core.mode == "LSTM" else (torch.gru, state[0])
+    kernel, hidden = _kernel_for(core, state)
     options = core.bias, core.num_layers, 0.0, torch.is_grad_enabled(), False
     y = kernel(x.index_select(0, plan.step_of_cell), batch_sizes, hidden, weights, *options)[0]
     return y.index_select(0, plan.cell_of_step)
@@ -143,10 +143,15 @@ def _fused(
     core: nn.RNNBase, weights: Sequence[Tensor], x: Tensor, state: State, batch_first: bool
 ) -> tuple[Tensor, State]:
     """The call that `nn.LSTM` and `nn.GRU` make, without the module around it."""
-    kernel, hidden = (torch.lstm, state) if core.mode == "LSTM" else (torch.gru, state[0])
+    kernel, hidden = _kernel_for(core, state)
     layers, training = len(state[0]), torch.is_grad_enabled()
     y, *last = kernel(x, hidden, weights, core.bias, layers, 0.0, training, False, batch_first)
     return y, tuple(last)
+
+
+def _kernel_for(core: nn.RNNBase, state: State) -> tuple[Any, Any]:
+    """The kernel, and `state` in the form that it takes."""
+    return (torch.lstm, state) if core.mode == "LSTM" else (torch.gru, state[0])
 
 
 def _state_sizes(core: nn.RNNBase) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from rlnb._internals.recurrent import has_hooks
+from rlnb._internals.losses import has_hooks
 from rlnb.losses.recurrent._kernels import RecurrentModule
 
 Path = tuple[str, ...]

@@ -58,7 +58,8 @@ class Recurrence:
         """The layouts and states of `batch`, or None if only `running` can serve it."""
         if not _is_marked(batch):
             return None
-        stored, unrolls = set(), {}
+        stored: set[nn.Module] = set()
+        unrolls: dict[nn.Module, bool] = {}
         for reader in self._readers:
             at_root, in_next = _stores(batch, reader.module), _stores(batch, reader.module, "next")
             if any(at_root) and not all(at_root + in_next):
@@ -96,8 +97,7 @@ class Recurrence:
         session = Session(batch, undo, partial(self._may_unroll, batch))
         self._check_order(batch, Layout.of(batch.get("is_init"), batch.shape[-1]))
         session.mark_batch([module for module in places if _lacks_next_state(batch, module)])
-        for readers in places.values():
-            session.take_over(readers)
+        session.take_over(places)
         if locked:
             undo.callback(batch.lock_().unlock_)
         return batch

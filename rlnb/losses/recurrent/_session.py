@@ -52,17 +52,23 @@ class Session:
             if has_next:
                 self._lend(("next", key), numbers * starts)
 
-    def take_over(self, readers: list[Reader]) -> None:
-        """Answer the calls of one module, given its place in each network that holds it."""
+    def take_over(self, places: dict[RecurrentModule, list[Reader]]) -> None:
+        """Answer the calls of each module, given its place in each network that holds it."""
+        # All are judged first, since a module that has been taken over looks like a hooked one.
+        answers = {module: self._answer(readers) for module, readers in places.items()}
+        for module, answer in answers.items():
+            own = vars(module)
+            if "forward" in own:
+                self._undo.callback(own.__setitem__, "forward", own["forward"])
+            else:
+                self._undo.callback(own.pop, "forward")
+            own["forward"] = answer
+
+    def _answer(self, readers: list[Reader]) -> TakenOver:
         module = readers[0].module
         exposed = any(reader.needs_last_state() for reader in readers)
         fused = fusable(module) and not exposed
-        own = vars(module)
-        if "forward" in own:
-            self._undo.callback(own.__setitem__, "forward", own["forward"])
-        else:
-            self._undo.callback(own.pop, "forward")
-        own["forward"] = TakenOver(self._forward, readers[0], module.forward, fused, exposed)
+        return TakenOver(self._forward, readers[0], module.forward, fused, exposed)
 
     def _lend(self, key: NestedKey, value: Tensor) -> None:
         batch, path = self._batch, path_of(key)
