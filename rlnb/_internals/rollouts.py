@@ -116,11 +116,12 @@ def ended_members(env: EnvBase, outcome: TensorDictBase) -> torch.Tensor:
 
 
 def has_worker_died(env: ParallelEnv) -> bool:
-    return not all(worker.is_alive() for worker in env._workers)
+    return any(worker._closed or not worker.is_alive() for worker in env._workers)
 
 
 def stop_workers(env: ParallelEnv) -> None:
     """End the worker processes without talking to them. The env starts new ones when next used."""
+    env._workers = [worker for worker in env._workers if not worker._closed]
     env._terminate_and_join_workers(env._workers, timeout=2.0)
     env._cleanup_failed_worker_startup()
 
@@ -197,7 +198,7 @@ def child(module: nn.Module, name: str) -> Any:
     return getattr(module, name) if found is None else found
 
 
-def children(sequence: nn.Module) -> Iterable[nn.Module]:
+def children(sequence: TensorDictModuleBase) -> Iterable[nn.Module]:
     """The members of a ``TensorDictSequential``, repeated ones included."""
     return sequence._modules["module"]._modules.values()
 

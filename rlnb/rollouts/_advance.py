@@ -25,16 +25,15 @@ def _paths_and_prefixes(keys: list[Any]) -> set[tuple[str, ...]]:
 class Advance:
     """Stands in for ``env.step_mdp``: what is under "next" moves to the root.
 
-    The action stays, so a policy may read or repeat it.
-    An entry that no spec lists advances too, provided that the reset gave it. Any other stays
-    under "next" alone, so that all rows have one layout.
+    The action stays, so a policy may read or repeat it. An entry that no spec lists advances too,
+    provided that the reset gave it. If not, it stays under "next", so that all rows are alike.
     """
 
     def __init__(self, env: EnvBase) -> None:
         is_special = private.overridden(env, EnvBase, ["_step_mdp"])
-        self.own = (
-            private.own_step_mdp(env) if is_special or private.has_static_groups(env) else None
-        )
+        self.own = None
+        if is_special or private.has_static_groups(env):
+            self.own = private.own_step_mdp(env)
         self.listed = _paths_and_prefixes(env.observation_keys + env.state_keys + env.done_keys)
         self.reward_keys = [key for key in env.reward_keys if key not in env.state_keys]
         self.spent = {"next", *self.reward_keys}

@@ -177,12 +177,14 @@ def add_note(error: BaseException, note: str) -> None:
 def recover(env: EnvBase, error: BaseException) -> None:
     """Leave ``env`` usable after ``error``.
 
-    Only worker processes need it: an interrupt may have killed them, or left a reply unread.
+    Only worker processes need it: one may have died, or a reply may have been left unread.
     """
     while isinstance(env, TransformedEnv):
         env = env.base_env
     if type(env) is not ParallelEnv or env.is_closed:
         return
-    if isinstance(error, KeyboardInterrupt) or private.has_worker_died(env):
+    if isinstance(error, (KeyboardInterrupt, EOFError, ConnectionError)) or private.has_worker_died(
+        env
+    ):
         private.stop_workers(env)
         add_note(error, "The ParallelEnv will start new workers when next used. Seed it again.")

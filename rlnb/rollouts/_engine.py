@@ -68,8 +68,8 @@ class Engine:
 
         self.done_keys = env.done_keys
         self.has_flat_flags = all(type(key) is str for key in self.done_keys)
-        self.blanks: dict[Any, Tensor] = {}
-        self.outcomes: Copies = {}  # of the last step
+        self.blanks: dict[Any, Tensor] = {}  # an unset flag for each key
+        self.outcomes: Copies = {}  # the copies of the last step's outcome
         self.is_watched, self.device = is_watched, env.device
 
     def act(self, data: TensorDictBase) -> TensorDictBase:
@@ -102,14 +102,30 @@ class Engine:
         Returns the row to record, the input of the next step, and whether any done flag is set.
         With ``resets``, finished episodes are replaced by new ones in that input.
         """
+        if resets and self.device is not None and data.device != self.device:
+            data = move(data, self.device)  # as `step_and_maybe_reset` does, and `step` does not
+        delegates = resets and self.delegates  # some envs insist on resetting themselves
+
+        inputs: Copies = {}
+        save_inputs(data, inputs, self.outcomes)
+        stepped, following = self._step_and_advance(data, delegates)
+
+        self.outcomes = {}
+        ended = self._read_flags(stepped.get("next") if delegates else following)
+        row = snapshot(stepped, inputs, self.outcomes)
+        if self.is_watched or delegates:
+            self.outcomes = {}  # other code may change them before the next step
+
+        if ended and resets and not delegates:
+            following = self.reset_finished(following)
+        return row, following, ended
+
+    def _step_and_advance(
+        self, data: TensorDictBase, delegates: bool
+    ) -> tuple[TensorDictBase, TensorDictBase]:
         is_first = self.steps == 0
         if is_first:
             _checks.check_inputs(self.env, data)
-        if resets and self.device is not None and data.device != self.device:
-            data = move(data, self.device)  # as `step_and_maybe_reset` does, and `step` does not
-        inputs: Copies = {}
-        save_inputs(data, inputs, self.outcomes)
-        delegates = resets and self.delegates
         try:
             if delegates:
                 stepped, following = self.env.step_and_maybe_reset(data)
@@ -122,19 +138,10 @@ class Engine:
         if is_first and self.hook is None:
             _checks.check_outcome(self.env, stepped.get("next"))
         self.steps += 1
-        if not delegates:
-            following = self.advance(stepped)
-            if self.hook is not None:
-                stepped, following = self.hook(stepped, following)
-        self.outcomes = {}
-        ended = self._read_flags(stepped.get("next") if delegates else following)
-        # Recorded before any reset, so that an episode's last observation is the true one.
-        row = snapshot(stepped, inputs, self.outcomes)
-        if self.is_watched or delegates:
-            self.outcomes = {}
-        if ended and resets and not delegates:
-            following = self.reset_finished(following)
-        return row, following, ended
+        if delegates:
+            return stepped, following
+        following = self.advance(stepped)
+        return (stepped, following) if self.hook is None else self.hook(stepped, following)
 
     def _read_flags(self, data: TensorDictBase) -> bool:
         """Whether any done flag is set. One that is not needs no copy: all rows share a blank."""

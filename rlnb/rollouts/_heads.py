@@ -161,7 +161,7 @@ def accepts_recurrent(module: LSTMModule | GRUModule) -> bool:
 def step_recurrent(module: LSTMModule | GRUModule, data: TensorDict) -> TensorDictBase:
     in_keys, out_keys = private.keys_of(module)
     entries, batch_size = entries_of(data), batch_size_of(data)
-    inputs = [entries.get(key) for key in in_keys]
+    inputs: list[Any] = [entries.get(key) for key in in_keys]
     if in_keys[-1] != "is_init" or not all(type(value) is Tensor for value in inputs):
         return module(data)
     features, *states, is_init = inputs

@@ -78,7 +78,7 @@ def _stack_irregular(rows: list[Any], dim: int, dense: bool) -> Any:
         members = [stack(list(each), dim if before else dim - 1, dense) for each in histories]
         return new_stack(members, first.stack_dim + before)
     try:
-        result = (torch.stack if dense else LazyStackedTensorDict.maybe_dense_stack)(rows, dim)
+        result: Any = (torch.stack if dense else LazyStackedTensorDict.maybe_dense_stack)(rows, dim)
     except RuntimeError as error:
         if not dense:
             raise

@@ -137,7 +137,8 @@ def _through_resets(
 def _until_all_done(
     engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
 ) -> Iterable[TensorDictBase]:
-    running = previous = None  # `running` is None until some member has finished
+    running = None  # until some member has finished
+    previous: Any = None
     for remaining in reversed(range(max_steps)):
         row, data, ended = engine.step(engine.act(data))
         if running is not None:

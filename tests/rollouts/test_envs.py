@@ -7,7 +7,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
-from torchrl.envs import InitTracker, RewardSum, SerialEnv, StepCounter
+from torchrl.envs import (
+    GymWrapper,
+    InitTracker,
+    NextObservationDelta,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+)
 
 import rlnb
 from tests.rollouts.support import (
@@ -18,10 +26,11 @@ from tests.rollouts.support import (
     assert_same,
     cartpole,
     mlp_policy,
+    pendulum,
     seeded,
     with_policy,
 )
-from tests.rollouts.zoo import PATHS, ZOO, transformed
+from tests.rollouts.zoo import PATHS, SPACES, TRANSFORMS, ZOO, Sampling, batch, transformed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -60,6 +69,31 @@ def test_waiting_for_all_leaves_no_scratch_key(name):
 @pytest.mark.parametrize("name", sorted(ZOO.keys() - NO_COLLECTOR))
 def test_collection(name):
     assert_collections_agree(ZOO[name], frames_per_batch=6, total_frames=24, init_random_frames=6)
+
+
+@pytest.mark.parametrize("make_env", [pendulum, batch], ids=["gymnasium", "batch"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(name, make_env):
+    def make():
+        return TransformedEnv(make_env(), TRANSFORMS[name]())
+
+    assert_rollouts_agree(make, 9, break_when_any_done=False)
+
+
+@pytest.mark.parametrize("categorical", [False, True])
+@pytest.mark.parametrize("name", SPACES)
+def test_gymnasium_spaces(name, categorical):
+    def make():
+        return GymWrapper(Sampling(*SPACES[name]), categorical_action_encoding=categorical)
+
+    assert_rollouts_agree(make, 5, break_when_any_done=False)
+
+
+def test_a_transform_that_edits_the_record_edits_the_last_step_too():
+    make = transformed(pendulum, NextObservationDelta)
+    expected = seeded(make)[0].rollout(5)
+    assert_same(expected, rlnb.rollout(seeded(make)[0], 5, break_when_any_done=False))
+    assert "observation" not in expected["next"]
 
 
 @settings(max_examples=15)

@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork"),
 ]
 
-MEMBERS = [partial(cartpole, max_episode_steps=limit) for limit in (3, 5)]
+MEMBERS = [partial(cartpole, max_episode_steps=n, categorical_action_encoding=True) for n in (3, 5)]
 
 
 @pytest.fixture(params=[True, False], ids=["shared buffers", "pipes"])
@@ -59,6 +59,13 @@ def test_a_parallel_env_works_after_an_interrupt_with_a_reply_unread(env, monkey
         with pytest.raises(KeyboardInterrupt):
             rlnb.rollout(env, 3, auto_reset=False, tensordict=start)
     assert_same(expected, from_seed(env, partial(rlnb.rollout, env, 3)))
+
+
+def test_a_parallel_env_works_after_a_worker_has_raised(env):
+    with pytest.raises((RuntimeError, EOFError, ConnectionError)) as caught:
+        rlnb.rollout(env, 3, actions=torch.tensor([[0, 1], [0, 7]]))
+    assert "The env raised this at step 1." in caught.value.__notes__
+    assert rlnb.rollout(env, 3).shape == (2, 3)
 
 
 def test_a_vector_env_in_other_processes():

@@ -3,10 +3,12 @@
 from functools import partial
 
 import gymnasium
+import numpy as np
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torchrl import envs
-from torchrl.data import Binary, Categorical
+from torchrl.data import Binary, Categorical, Unbounded
 from torchrl.envs import Compose, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 from torchrl.modules import GRUModule, LSTMModule
 from torchrl.testing import mocking_classes as mocks
@@ -76,7 +78,7 @@ def resetting_itself():
 
 
 def in_float64():
-    return GymWrapper(gymnasium.wrappers.DtypeObservation(FreshGymCount(4), "float64"))
+    return GymWrapper(gymnasium.wrappers.DtypeObservation(FreshGymCount(4), np.float64))
 
 
 def vector_cartpoles(**kwargs):
@@ -189,6 +191,59 @@ GENERAL = {
     "own step": with_policy(OwnStep, mlp_policy),
     "own reset rule": with_policy(OwnRule, mlp_policy),
     "native auto-reset": resetting_itself,
+}
+
+seen = ["observation"]
+TRANSFORMS = {
+    "counter with its own keys": partial(envs.StepCounter, 3, "cut", "n"),
+    "counter that leaves done": partial(envs.StepCounter, 3, update_done=False),
+    "two counters": lambda: Compose(envs.StepCounter(4), envs.StepCounter(2, step_count_key="n")),
+    "tracker with its own key": partial(envs.InitTracker, "fresh"),
+    "sum into a group": partial(envs.RewardSum, ["reward"], [("sums", "reward")]),
+    "sum of scaled rewards": lambda: Compose(envs.RewardScaling(0.0, 2.0), envs.RewardSum()),
+    "random primer": lambda: envs.TensorDictPrimer(z=Unbounded(2), random=True, expand_specs=True),
+    "renamed reward": partial(envs.RenameTransform, ["reward"], ["score"]),
+    "selected": partial(envs.SelectTransform, "observation"),
+    "target return": partial(envs.TargetReturn, 3.0),
+    "pooled over time": partial(envs.TimeMaxPool, seen, T=2),
+    "trajectory counter": envs.TrajCounter,
+    "discrete actions": partial(envs.ActionDiscretizer, 3),
+    "cast": partial(envs.DTypeCastTransform, torch.float32, torch.float64),
+    "skipped steps": lambda: Compose(
+        envs.StepCounter(), envs.ConditionalSkip(lambda td: td["step_count"][..., 0] == 2)
+    ),
+}
+
+
+class Sampling(gymnasium.Env):
+    """Observes at random, and is rewarded with the sum of the action."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.time = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = np.sum(action["a"] if isinstance(action, dict) else action)
+        return self.observation_space.sample(), np.float32(reward), self.time > 2, False, {}
+
+
+box = spaces.Box(-1, 1, (2,))
+SPACES = {
+    "scalars": (spaces.Box(0, 1, ()), spaces.Box(0, 1, ())),
+    "image": (spaces.Box(0, 255, (4, 4, 3), np.uint8), spaces.Discrete(3)),
+    "integers": (spaces.Box(0, 5, (2,), np.int32),) * 2,
+    "multi-discrete": (spaces.MultiDiscrete([2, 3]),) * 2,
+    "multi-binary": (spaces.MultiBinary(3),) * 2,
+    "dict of actions": (box, spaces.Dict(a=box, b=spaces.Discrete(2))),
+    "dict with a choice": (spaces.Dict(a=box, b=spaces.Discrete(3)), box),
+    "dict with a state": (spaces.Dict(state=box, b=box), box),
+    "text": (spaces.Dict(a=box, b=spaces.Text(4)), box),
 }
 
 PATHS = {"gymnasium": GYMNASIUM, "direct": DIRECT, "general": GENERAL}

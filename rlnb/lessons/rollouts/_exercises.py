@@ -20,7 +20,10 @@ class _Simulator:
     """Returns one dict, and overwrites its arrays at every step."""
 
     def __init__(self, size: int) -> None:
-        self.state = {"position": np.zeros(size, np.float32), "time": np.zeros(1, np.int64)}
+        self.state: dict[str, Any] = {
+            "position": np.zeros(size, np.float32),
+            "time": np.zeros(1, np.int64),
+        }
 
     def __call__(self) -> dict[str, Any]:
         self.state["time"] += 1

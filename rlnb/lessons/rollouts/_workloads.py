@@ -29,7 +29,7 @@ def _naive_batches(env: EnvBase, policy: Any, steps: int) -> Iterator[TensorDict
             data = env.step(act(data).clone())
             rows.append(data.clone().lock_())
             data = env.maybe_reset(step_mdp(data))
-        yield torch.stack(rows, -1).refine_names(..., "time")
+        yield TensorDictBase.stack(rows, -1).refine_names(..., "time")
 
 
 def naive_rollout(env: EnvBase, steps: int, policy: Any) -> TensorDictBase:
@@ -114,7 +114,7 @@ def torch_rollouts(
     hazard: float = 0.0,
     device: Any = None,
 ) -> Candidates:
-    """``batch`` envs with ``size`` floats of state each. Without a ``width``, actions are random."""
+    """``batch`` envs of ``size`` floats each. Without a ``width``, actions are random."""
     device = None if device is None or torch.device(device).type == "cpu" else device
     env = Drift(batch, size, hazard, device)
     policy = None if width is None else make_policy(width, size, device)
