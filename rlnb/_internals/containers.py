@@ -6,7 +6,8 @@ another TensorDict. These helpers reach the four parts directly. Unless they say
 for the exact types, ``type(x) is TensorDict`` and ``type(x) is LazyStackedTensorDict``: a subclass
 may store its entries in another way.
 
-They are functions because ``torch.compile`` cannot trace an ``operator.attrgetter``.
+They are functions, and spell out ``object.__new__``, because ``torch.compile`` cannot trace an
+``operator.attrgetter``, nor an alias of that method in torch 2.11.
 """
 
 from typing import Any
@@ -47,9 +48,6 @@ __all__ = [
     "tensorclass_fields",
     "tensorclass_storage",
 ]
-
-_allocate = object.__new__
-_set_attribute = object.__setattr__
 
 
 def entries_of(data: TensorDict) -> dict[str, Any]:
@@ -100,7 +98,7 @@ def new_tensordict(
     The caller vouches that keys are strings, that values are tensors or tensor collections whose
     shapes start with ``batch_size`` (a ``torch.Size``), and that they are on ``device``, if any.
     """
-    result = _allocate(TensorDict)
+    result = object.__new__(TensorDict)
     result._tensordict = entries
     result._batch_size = batch_size
     result._device = device
@@ -110,7 +108,7 @@ def new_tensordict(
 
 def new_like(template: TensorDict, entries: dict[str, Any]) -> TensorDict:
     """``new_tensordict`` with the batch size, device and names of the plain ``template``."""
-    result = _allocate(TensorDict)
+    result = object.__new__(TensorDict)
     result._tensordict = entries
     result._batch_size = template._batch_size
     result._device = template._device
@@ -124,7 +122,7 @@ def is_plain_stack(value: Any) -> bool:
         type(value) is LazyStackedTensorDict
         and value._hook_out is None
         and value._hook_in is None
-        and bool(value.tensordicts)
+        and len(value.tensordicts) > 0
     )
 
 
@@ -137,7 +135,7 @@ def new_stack(members: list[Any], stack_dim: int, name: str | None = None) -> La
 
 def new_stack_like(template: LazyStackedTensorDict, members: list[Any]) -> LazyStackedTensorDict:
     """A lazy stack that takes ``members`` as its own list, shaped like ``template``'s."""
-    result = _allocate(type(template))
+    result = object.__new__(type(template))
     result._is_locked = None  # a lazy stack then asks its members
     result._hook_out = result._hook_in = None
     result.tensordicts = members
@@ -153,9 +151,9 @@ def new_tensorclass_like(template: Any, storage: Any) -> Any:
     ``__post_init__`` does not run: the values have been through it already.
     """
     extras = template._non_tensordict
-    result = _allocate(type(template))
-    _set_attribute(result, "_tensordict", storage)
-    _set_attribute(
+    result = object.__new__(type(template))
+    object.__setattr__(result, "_tensordict", storage)
+    object.__setattr__(
         result, "_non_tensordict", {key: extras[key] for key in extras if key not in storage}
     )
     return result
@@ -171,7 +169,7 @@ def has_members(value: Any) -> bool:
         # The metaclass makes isinstance slow when its answer is no.
         LazyStackedTensorDict in type(value).__mro__
         and value._hook_out is None
-        and bool(value.tensordicts)
+        and len(value.tensordicts) > 0
     )
 
 
@@ -226,9 +224,9 @@ def copy_containers(value: Any) -> Any:
                 entries[key] = copy_containers(entry)
         return new_like(value, entries)
     if kind is NonTensorData and not (value._tensordict._is_shared or value._tensordict._is_memmap):
-        result = _allocate(NonTensorData)
-        _set_attribute(result, "_tensordict", new_like(value._tensordict, {}))
-        _set_attribute(result, "_non_tensordict", value._non_tensordict.copy())
+        result = object.__new__(NonTensorData)
+        object.__setattr__(result, "_tensordict", new_like(value._tensordict, {}))
+        object.__setattr__(result, "_non_tensordict", value._non_tensordict.copy())
         return result
     if kind is NonTensorStack and has_members(value):
         return new_stack_like(value, [copy_containers(member) for member in value.tensordicts])

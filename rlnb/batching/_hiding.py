@@ -58,12 +58,16 @@ def restore(value: Any, dim: int, level: int, size: int) -> Any:
     """The reverse of ``hide``: ``value`` with its ``size`` rows along ``dim``."""
     if type(value) is Tensor:
         return restore_dim(value, dim, level, size)
-    if type(value) is TensorDict and TensorPerRow not in map(type, entries_of(value).values()):
+    if type(value) is TensorDict and not _has_stand_in(value):
         entries = {key: restore(x, dim, level, size) for key, x in entries_of(value).items()}
         batch_size = with_size(batch_size_of(value), dim, size)
         names = with_no_name(names_of(value), dim)
         return new_tensordict(entries, batch_size, device_of(value), names)
     return _restore_other(value, dim, level, size)
+
+
+def _has_stand_in(data: TensorDict) -> bool:
+    return any(type(entry) is TensorPerRow for entry in entries_of(data).values())
 
 
 def _hide_other(value: Any, dim: int, level: int) -> Any:
