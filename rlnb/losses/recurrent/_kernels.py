@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,6 +66,7 @@ def run_rnn(
             f"{layout.size} steps, but {module.in_keys[0]!r} has shape {tuple(x.shape)}. "
             "Give it a tensor of shape [*batch, input_size]."
         )
+    _keep_freed_workspaces()
     steps = x.reshape(layout.size, -1)
     first = _first_states(core, state, layout)
     if layout.length is not None:
@@ -75,6 +77,17 @@ def run_rnn(
     else:
         y = _packed(core, weights, steps, layout, first)
     return y.reshape(*x.shape[:-1], -1)
+
+
+@cache
+def _keep_freed_workspaces() -> None:
+    """Allocate one large block and free it untouched, once in a process.
+
+    The CPU kernel takes megabytes of workspace at each call. glibc hands freed memory back to the
+    system once it exceeds twice the largest block freed so far (counting blocks up to 32 MiB), so
+    a new process would fault every workspace in again at every update.
+    """
+    np.empty(30 * 2**20, np.uint8)
 
 
 def _in_rectangles(
