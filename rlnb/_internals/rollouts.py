@@ -115,6 +115,11 @@ def ended_members(env: EnvBase, outcome: TensorDictBase) -> torch.Tensor:
     return _aggregate_end_of_traj(outcome, done_keys=env.done_keys)
 
 
+def bounds_of(spec: tensor_specs.Bounded) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bounds as stored. The public ones are expanded to the batch and copied at each read."""
+    return spec.space._low, spec.space._high
+
+
 def has_worker_died(env: ParallelEnv) -> bool:
     return any(worker._closed or not worker.is_alive() for worker in env._workers)
 

@@ -28,22 +28,25 @@ from rlnb.rollouts._paths import Plan
 
 
 class ShapeCheck:
-    """Tells whether data holds every leaf of a spec, in its shape."""
+    """Tells whether data holds every leaf of some specs, in its shape."""
 
-    def __init__(self, spec: Composite) -> None:
-        self.spec = spec
+    def __init__(self, *specs: Composite) -> None:
+        self.specs = specs
         self.expected: dict[torch.Size, list[tuple[Any, torch.Size]]] = {}
 
     def __call__(self, data: TensorDictBase) -> bool:
         if type(data) is not TensorDict:
             return False
         batch_size, entries = batch_size_of(data), entries_of(data)
-        if batch_size not in self.expected:
+        expected = self.expected.get(batch_size)
+        if expected is None:
             # An env that is not batch-locked takes batch dimensions that its specs lack.
-            leading = batch_size[: len(batch_size) - self.spec.ndim]
-            leaves = self.spec.items(True, True)
-            self.expected[batch_size] = [(key, leading + leaf.shape) for key, leaf in leaves]
-        for key, shape in self.expected[batch_size]:
+            expected = self.expected[batch_size] = [
+                (key, batch_size[: len(batch_size) - spec.ndim] + leaf.shape)
+                for spec in self.specs
+                for key, leaf in spec.items(True, True)
+            ]
+        for key, shape in expected:
             if type(key) is not str and -1 in shape:
                 return False
             value = entries.get(key) if type(key) is str else data.get(key, None)
@@ -85,7 +88,7 @@ class DirectStep:
         # Gymnasium steps and lean transforms leave their input alone and return the right shapes.
         self.is_well_formed = plan.uses_gym and plan.is_lean
         self.has_rewards = ShapeCheck(env.full_reward_spec)
-        self.has_flags = ShapeCheck(env.full_done_spec)
+        self.is_complete = ShapeCheck(env.full_reward_spec, env.full_done_spec)
         self.has_inner_flags = ShapeCheck(plan.inner.full_done_spec)
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
@@ -99,9 +102,10 @@ class DirectStep:
             outcome = self._step_inner(data)
         else:
             outcome = self._step_transformed(data, presets)
-        if not self.is_well_formed:
+        if not self.is_well_formed and not self.is_complete(outcome):
             outcome = self._complete(outcome)
-        _add_presets(outcome, presets)
+        if presets is not None:
+            _add_presets(outcome, presets)
         if (
             type(outcome) is TensorDict
             and batch_size_of(outcome) == batch_size_of(data)
@@ -146,6 +150,5 @@ class DirectStep:
         if not self.has_rewards(outcome):
             check_rewards(self.env, outcome)
             return private.complete_outcome(self.env, outcome)
-        if not self.has_flags(outcome):
-            private.complete_flags(self.env, outcome)
+        private.complete_flags(self.env, outcome)
         return outcome

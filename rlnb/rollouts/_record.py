@@ -45,13 +45,13 @@ def _columns(rows: list[Any], dim: int) -> dict[str, Any] | None:
     if type(first) is not TensorDict:
         return None
     count, batch_size, names = len(entries_of(first)), batch_size_of(first), names_of(first)
-    dicts = []
-    for row in rows:
-        if type(row) is not TensorDict or batch_size_of(row) != batch_size:
-            return None
-        dicts.append(entries_of(row))
-        if len(dicts[-1]) != count or names_of(row) != names:
-            return None
+    dicts = [
+        entries_of(row)
+        for row in rows
+        if type(row) is TensorDict and batch_size_of(row) == batch_size and names_of(row) == names
+    ]
+    if len(dicts) < len(rows) or sum(map(len, dicts)) != count * len(rows):
+        return None
     columns: dict[str, Any] = {}
     try:
         for key, model in dicts[0].items():
@@ -60,7 +60,7 @@ def _columns(rows: list[Any], dim: int) -> dict[str, Any] | None:
                 if model.is_nested:
                     return None
                 columns[key] = torch.stack(column, dim)
-            elif len({value.shape for value in column}) > 1:
+            elif len({value.batch_size for value in column}) > 1:
                 return None
     except (KeyError, RuntimeError):  # a key is missing, or shapes differ
         return None

@@ -71,6 +71,13 @@ def test_facts_about_an_env():
     assert private.resets_itself(env)
 
 
+def test_bounds_of():
+    spec = Walk([2, 3]).action_spec
+    low, high = private.bounds_of(spec)
+    assert torch.equal(low.expand(spec.shape), spec.space.low)
+    assert torch.equal(high.expand(spec.shape), spec.space.high)
+
+
 def test_post_step_hook():
     class Hooked(Transform):
         def _post_step_mdp_hooks(self, stepped, following):

@@ -159,6 +159,17 @@ def test_recurrent_options(kind, options):
     assert_rollouts_agree(lambda: recurrent(kind, batch(), **options), break_when_any_done=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize(("low", "high"), [(-3, 7), (1, 1), ([[0], [-5]], [[100], [-4]])])
+def test_random_actions(low, high, dtype):
+    def make():
+        env = batch()
+        env.action_spec = Bounded(torch.tensor(low), torch.tensor(high), (2, 1), dtype=dtype)
+        return env
+
+    assert_rollouts_agree(make, break_when_any_done=False)
+
+
 def test_a_recurrent_state_restarts_with_its_own_episode():
     env, policy = recurrent(GRUModule, Walk([2, 3]))
     data = rlnb.rollout(env, 5, policy, break_when_any_done=False)

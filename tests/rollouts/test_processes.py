@@ -7,7 +7,7 @@ import gymnasium
 import pytest
 import torch
 from torchrl.collectors import Collector
-from torchrl.envs import GymWrapper, ParallelEnv, SerialEnv
+from torchrl.envs import GymWrapper, ParallelEnv
 
 import rlnb
 from tests.rollouts.support import FreshGymCount, assert_same, cartpole, dqn_policy
@@ -35,7 +35,7 @@ def from_seed(env, run):
 
 
 def test_a_parallel_env_gives_torchrls_data(env):
-    policy = dqn_policy(SerialEnv(2, MEMBERS))
+    policy = dqn_policy(MEMBERS[0]())
     assert rlnb.rollout_path(env).name == "general"
     for mode in ({}, {"break_when_any_done": False}, {"break_when_all_done": True}):
         expected = from_seed(env, partial(env.rollout, 8, policy, **mode))
