@@ -148,5 +148,6 @@ def _parameter_names(module: nn.Module) -> set[str]:
 
 def _registries(*networks: nn.Module) -> Iterator[dict[str, Any]]:
     for network in networks:
-        for module in network.modules():
+        # Removing duplicates would hash the modules, which torch 2.11 cannot compile.
+        for _, module in network.named_modules(remove_duplicate=False):
             yield from registries_of(module)
