@@ -28,6 +28,7 @@ from rlnb._internals.containers import entries_of
 from rlnb.rollouts import _heads
 from rlnb.rollouts._heads import put
 from rlnb.rollouts._networks import run_network
+from rlnb.subsequence._sequences import ProbabilisticSubsequence, Subsequence
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -112,11 +113,12 @@ def _run_actor(actor: ProbabilisticTensorDictSequential, data: TensorDict) -> Te
 
 
 _MODULES = (TensorDictModule, modules.SafeModule, modules.Actor, modules.ValueOperator)
-_SEQUENCES = (TensorDictSequential, modules.SafeSequential, modules.QValueActor)
+_SEQUENCES = (TensorDictSequential, modules.SafeSequential, modules.QValueActor, Subsequence)
 _ACTORS = (
     ProbabilisticTensorDictSequential,
     modules.SafeProbabilisticTensorDictSequential,
     modules.ProbabilisticActor,
+    ProbabilisticSubsequence,
 )
 _SAMPLERS = (ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
 _RECURRENT = (modules.LSTMModule, modules.GRUModule)

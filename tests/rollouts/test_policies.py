@@ -170,6 +170,17 @@ def test_random_actions(low, high, dtype):
     assert_rollouts_agree(make, break_when_any_done=False)
 
 
+@pytest.mark.parametrize("name", ["epsilon-greedy", "tanh-normal"])
+def test_a_subsequence_is_run_by_the_engine(name):
+    def make():
+        env, policy = RANDOM_POLICIES[name]()
+        return env, rlnb.select_subsequence(policy, out_keys=["action"])
+
+    assert "called as it is" not in str(rlnb.rollout_path(*make()))
+    assert_rollouts_agree(make, 5)
+    assert_collections_agree(make, frames_per_batch=4, total_frames=8)
+
+
 def test_a_recurrent_state_restarts_with_its_own_episode():
     env, policy = recurrent(GRUModule, Walk([2, 3]))
     data = rlnb.rollout(env, 5, policy, break_when_any_done=False)
