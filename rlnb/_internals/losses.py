@@ -1,6 +1,7 @@
 """The private names of torch, tensordict and TorchRL that the losses rely on."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchrl.objectives.utils import _select_action_value, _vmap_func
 
 __all__ = [
     "VMAP_ATTRIBUTES",
+    "CastsAndLoads",
     "ValuePair",
     "buffers_of",
     "builds_own_vmap",
@@ -31,6 +33,7 @@ __all__ = [
     "torchrl_vmap",
     "tree_entries",
     "validates_arguments",
+    "weighting_keys",
     "without_nan_observations",
 ]
 
@@ -148,6 +151,11 @@ def reduce_loss(loss: Any, values: Tensor, batch: TensorDictBase) -> Tensor:
     return loss._reduce_loss(values, batch, weights=loss._maybe_get_priority_weight(batch))
 
 
+def weighting_keys(loss: Any) -> tuple[Any, ...]:
+    """The entries of a batch that ``reduce_loss`` may read."""
+    return *loss._loss_mask_keys(), loss.tensor_keys.priority_weight
+
+
 def current_alpha(loss: Any) -> Tensor:
     """The entropy coefficient of a SAC loss, clamped to its bounds and detached."""
     return loss._alpha
@@ -160,6 +168,24 @@ def without_nan_observations(estimator: Any, batch: TensorDictBase, keys: list[A
 
 def split_into_chunks(estimator: Any, data: TensorDictBase) -> Iterator[TensorDictBase]:
     return iter(estimator._split_value_net_input(data))
+
+
+class CastsAndLoads:
+    """Mixed into a module, runs each cast inside ``casting``, and ``before_loading`` at each load.
+
+    Both also hold when the module's parent is the one that is cast or loaded.
+    """
+
+    casting: Callable[..., AbstractContextManager[None]]
+    before_loading: Callable[..., None]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self.before_loading(state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        with self.casting():
+            return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
 class ValuePair:

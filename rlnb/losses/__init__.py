@@ -2,6 +2,7 @@
 
 From the bottom up: `_weights` pairs layers with tensors, `_layers` and `_steps` run the modules
 that they know as plain functions, and `_networks` runs any network, alone or as an ensemble.
+`_squashed`, `_categorical` and `_batches` do without distribution objects and key parsing.
 
 Two paths stand on that. The general one (`_loss`, `_ensembles`, `_estimators`) keeps TorchRL's own
 code and replaces its vmapped calls, so it serves every loss and every option. The lean one (`_lean`

@@ -1,24 +1,25 @@
 """What a TorchRL loss or value estimator gains when it becomes non-functional."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from functools import cache
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictParams, dispatch
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from rlnb._internals.losses import children_of, copy_params, drop_caches
-from rlnb.losses._switch import general_path
+from rlnb._internals.losses import CastsAndLoads, children_of, copy_params, drop_caches
+from rlnb.losses._switch import general_path, unchanged
 from rlnb.losses.recurrent import Recurrence
 
 
-class NonFunctional:
+class NonFunctional(CastsAndLoads):
     """Mixed in ahead of a loss or estimator class. It adds no parameter and no buffer."""
 
     recurrence: Recurrence
@@ -40,7 +41,7 @@ class NonFunctional:
         """Runs once, after the constructor or in ``non_functional``."""
         self.recurrence = Recurrence(self.networks().values())
 
-    def networks(self: Any) -> dict[str, nn.Module]:
+    def networks(self: Any) -> dict[str, Any]:
         """By name, the networks that this object calls. Most are hidden from ``children()``."""
         return {
             name: module
@@ -52,7 +53,7 @@ class NonFunctional:
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
         """A context in which TorchRL's own code gets ``batch`` right."""
         if not self.recurrence:
-            return nullcontext(batch)
+            return unchanged(batch)
         self.recurrence.action_key = getattr(self.tensor_keys, "action", "action")
         return self.recurrence.running(batch)
 
@@ -62,14 +63,27 @@ class NonFunctional:
             network.train(mode)
         return result
 
+    @contextmanager
+    def casting(self: Any) -> Iterator[None]:
+        """A cast copies each tensor alone, which would cut a critic off from its shared trunk."""
+        aliases = _aliases(self)
+        yield
+        _tie(_by_buffer(self, aliases))
+
+    def before_loading(self: Any, state: dict[str, Any], prefix: str) -> None:
+        """Nothing can be written to the views of a shared trunk. It is loaded with the actor."""
+        aliases = _aliases(self)
+        for name, buffer in self.named_buffers():
+            if name in aliases and prefix + name in state:
+                state[prefix + name] = buffer
+
     def __getstate__(self: Any) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[misc]
-        return {**drop_caches(state), "aliases": _aliases(self)}
+        state: Any = super().__getstate__()
+        return {**drop_caches(state), "aliases": _by_buffer(self, _aliases(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        for alias, parameter in state.pop("aliases"):
-            alias.data = parameter.data.expand_as(alias)
+        _tie(state.pop("aliases"))
         super().__setstate__(state)  # type: ignore[misc]
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
@@ -112,11 +126,23 @@ def _calls_networks(name: str) -> bool:
     return public_loss or name in ("forward", "value_estimate", "compute_target")
 
 
-def _aliases(loss: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """Each detached view of a parameter, with that parameter: a critic's share of a trunk."""
-    owners = {p.data_ptr(): p for p in loss.parameters() if not nn.parameter.is_lazy(p)}
-    owners.pop(0, None)  # empty and meta tensors all have this address
-    buffers = (buffer for buffer in loss.buffers() if not nn.parameter.is_lazy(buffer))
-    return [
-        (buffer, owners[buffer.data_ptr()]) for buffer in buffers if buffer.data_ptr() in owners
-    ]
+def _aliases(loss: nn.Module) -> dict[str, Tensor]:
+    """By the buffer's name, each parameter that a buffer is a view of: a critic's shared trunk."""
+    owners = {p.data_ptr(): p for p in loss.parameters() if _has_address(p)}
+    buffers = ((name, buffer) for name, buffer in loss.named_buffers() if _has_address(buffer))
+    return {name: owners[b.data_ptr()] for name, b in buffers if b.data_ptr() in owners}
+
+
+def _has_address(tensor: Tensor) -> bool:
+    """Lazy, sparse, sharded, empty and meta tensors have none."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return plain and tensor.data_ptr() != 0
+
+
+def _tie(aliases: list[tuple[Tensor, Tensor]]) -> None:
+    for alias, parameter in aliases:
+        alias.data = parameter.data.expand_as(alias)
+
+
+def _by_buffer(loss: nn.Module, aliases: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [(buffer, aliases[name]) for name, buffer in loss.named_buffers() if name in aliases]

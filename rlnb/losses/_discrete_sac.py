@@ -8,7 +8,8 @@ from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 
-from rlnb._internals.losses import reduce_loss, select_action_value
+from rlnb._internals.losses import select_action_value
+from rlnb.losses._batches import find, reduce
 from rlnb.losses._categorical import probabilities
 from rlnb.losses._loss import NonFunctionalLoss, counterpart
 from rlnb.losses._soft import SoftActorCritic, require_same_shape
@@ -39,7 +40,7 @@ class DiscreteSACUpdate(SoftActorCritic):
         require_same_shape(log_probs, lowest, "the actor's logits", "the critic's values")
         loss = (probs * (self.alpha * log_probs - lowest)).sum(-1)
         log_prob = (probs.detach() * log_probs.detach()).sum(-1)
-        return reduce_loss(self.loss, loss, self.root), {"log_prob": log_prob}
+        return reduce(self.loss, loss, self.root), {"log_prob": log_prob}
 
     def fixed_q(self) -> Tensor:
         """Q(s, ·) with no gradient for the critics. It does not depend on the actor's choice."""
@@ -49,7 +50,7 @@ class DiscreteSACUpdate(SoftActorCritic):
         return self.critics_on_root(self.critic, weights, self.keys.action_value)
 
     def _inputs_need_grad(self) -> bool:
-        inputs = (self.root.get(key, None) for key in self.critic.module.in_keys)
+        inputs = (find(self.root, key) for key in self.critic.module.in_keys)
         return any(getattr(value, "requires_grad", False) for value in inputs)
 
 

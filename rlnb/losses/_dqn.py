@@ -9,7 +9,8 @@ from torch import Tensor
 from torchrl import objectives
 
 from rlnb._internals.containers import new_tensordict
-from rlnb._internals.losses import reduce_loss, select_action_value
+from rlnb._internals.losses import select_action_value
+from rlnb.losses._batches import reduce, write
 from rlnb.losses._lean import LeanUpdate
 from rlnb.losses._loss import NonFunctionalLoss, counterpart
 from rlnb.losses._networks import Network
@@ -36,9 +37,11 @@ class DQNUpdate(LeanUpdate):
         taken = select_action_value(loss.action_space, self.root[keys.action], q)
         target = self.returns(self.next_value(weights, following))
         distance = objectives.distance_loss(taken, target, loss.loss_function)
-        td_error = (taken - target).detach().square().unsqueeze(-1)
-        self.root.set(keys.priority, td_error, inplace=True)
-        return new_tensordict({"loss": reduce_loss(loss, distance, self.root)}, torch.Size())
+        # Unreduced, the distance is returned too, and must not share the TD error's memory.
+        reusable = loss.loss_function == "l2" and loss.reduction != "none"
+        td_error = distance if reusable else (taken - target).square()
+        write(self.root, keys.priority, td_error.detach().unsqueeze(-1), inplace=True)
+        return new_tensordict({"loss": reduce(loss, distance, self.root)}, torch.Size())
 
     def next_value(self, weights: Weights, following: Values | None) -> Tensor:
         """Q'(s', a'). ``following`` has the trained network's outputs there, if they are known."""

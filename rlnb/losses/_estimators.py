@@ -65,6 +65,7 @@ class NonFunctionalEstimator(NonFunctional, ValuePair):
 
 def convert_estimator(estimator: Any) -> Any:
     if not isinstance(estimator, NonFunctional):
-        estimator.__class__ = derived_class(NonFunctionalEstimator, type(estimator))
+        kind: type = type(estimator)
+        estimator.__class__ = derived_class(NonFunctionalEstimator, kind)
         estimator.finish_conversion()
     return estimator

@@ -1,17 +1,17 @@
 """The losses that keep TorchRL's own arithmetic, and call their critics without vmap."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl import objectives
 
 from rlnb.losses._actor_view import RepeatsSteps, SelectsByActorKeys
 from rlnb.losses._loss import NonFunctionalLoss, counterpart
-from rlnb.losses._switch import general_path
+from rlnb.losses._switch import general_path, unchanged
 
 
 @counterpart
@@ -69,10 +69,10 @@ class TransitiveQLoss(NonFunctionalLoss, objectives.TransitiveQLoss):
     vmap_randomness = "different"  # whatever its networks hold
 
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
-        return nullcontext(batch)  # it holds (state, subgoal, goal) records, not sequences
+        return unchanged(batch)  # it holds (state, subgoal, goal) records, not sequences
 
     def call_on_sequences(
-        self, call: Callable[[TensorDictBase], TensorDictBase], module: nn.Module, data: Any
+        self, call: Callable[[TensorDictBase], TensorDictBase], module: Any, data: Any
     ) -> TensorDictBase:
         if "is_init" in module.in_keys:  # each record starts from a zero state
             device = data.get(self.tensor_keys.action).device

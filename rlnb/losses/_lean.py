@@ -14,6 +14,7 @@ from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimat
 from rlnb._internals.containers import entries_of, new_like
 from rlnb._internals.losses import children_of
 from rlnb.losses._base import derived_class
+from rlnb.losses._batches import find
 from rlnb.losses._estimators import NonFunctionalEstimator
 from rlnb.losses._loss import COUNTERPARTS
 from rlnb.losses._networks import Network, RunRecurrent
@@ -89,7 +90,7 @@ class LeanUpdate:
         """Lays the batch out in sequences, if a network is recurrent."""
         recurrence = self.loss.recurrence
         if recurrence:
-            require(all(not network.opaque for network in networks))
+            require(not any(network.opaque for network in networks))
             recurrence.action_key = self.action_key
             self.sequences = recurrence.sequences(self.root)
             require(self.sequences is not None)
@@ -98,11 +99,15 @@ class LeanUpdate:
         """The target for each step, from the value of the state that follows it."""
         estimator, kind = self.estimator, _ESTIMATORS[type(self.estimator)]
         keys, gamma = estimator.tensor_keys, estimator.gamma
-        reward, terminated = self.next[keys.reward], self.next.get(keys.terminated, None)
+        reward, terminated = find(self.next, keys.reward), find(self.next, keys.terminated)
+        if reward is None:
+            raise KeyError(
+                f"The batch lacks {('next', keys.reward)}. Add it, or rename it with set_keys."
+            )
         if (
             kind is TD0Estimator
             and not estimator.average_rewards
-            and self.root.get(keys.steps_to_next_obs, None) is None
+            and find(self.root, keys.steps_to_next_obs) is None
             and type(reward) is type(terminated) is Tensor
             and next_value.shape == reward.shape == terminated.shape
             and next_value.dtype == reward.dtype == gamma.dtype

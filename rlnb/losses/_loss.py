@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from rlnb._internals.losses import VMAP_ATTRIBUTES, builds_own_vmap
 from rlnb.losses._base import NonFunctional
 from rlnb.losses._ensembles import MappedNetwork
 from rlnb.losses._estimators import convert_estimator
+from rlnb.losses._switch import unchanged
 
 
 class NonFunctionalLoss(NonFunctional):
@@ -58,7 +59,7 @@ class NonFunctionalLoss(NonFunctional):
                 convert_estimator(value)
 
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
-        return nullcontext(batch) if self.uses_vmap else super().prepared_for(batch)
+        return unchanged(batch) if self.uses_vmap else super().prepared_for(batch)
 
     def call_on_sequences(
         self, call: Callable[[TensorDictBase], TensorDictBase], module: nn.Module, data: Any
@@ -78,7 +79,7 @@ class NonFunctionalLoss(NonFunctional):
         for key, values in frozen.items():
             stacked = source.get(key)
             if isinstance(stacked, nn.Parameter) and not any(stacked is value for value in values):
-                stacked.requires_grad_(False).copy_(torch.stack(values))
+                stacked.requires_grad_(False).copy_(torch.stack(tuple(values)))
                 if target is not None:
                     target.get(key).copy_(stacked)
 

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import biased_softplus, skip_existing
 from torch import Tensor, nn
 from torchrl.modules import ConvNet, GRUModule, LSTMModule
 from torchrl.modules.models.utils import SquashDims
 
-from rlnb._internals.containers import entries_of
 from rlnb._internals.losses import children_of, has_hooks
+from rlnb.losses._batches import find
 from rlnb.losses._layers import RULES, WEIGHTLESS
 from rlnb.losses._steps import (
     CHAINS,
@@ -125,9 +125,9 @@ class Network:
 
     def inputs(self, data: TensorDictBase | Values) -> Values:
         """What ``data`` holds of ``data_keys``."""
-        values, entries = Values(), entries_of(data) if type(data) is TensorDict else {}
+        values = Values()
         for key in self.data_keys:
-            if (value := entries[key] if key in entries else data.get(key, None)) is not None:
+            if (value := find(data, key)) is not None:
                 values[key] = value
         return values
 

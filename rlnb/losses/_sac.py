@@ -8,7 +8,7 @@ from tensordict.nn import InteractionType, dispatch, set_interaction_type
 from torch import Tensor
 from torchrl import objectives
 
-from rlnb._internals.losses import reduce_loss
+from rlnb.losses._batches import reduce
 from rlnb.losses._lean import require
 from rlnb.losses._loss import NonFunctionalLoss, counterpart
 from rlnb.losses._soft import SoftActorCritic, require_same_shape
@@ -43,7 +43,7 @@ class SACUpdate(SoftActorCritic):
         q = self.critics_on_root(self.critic, weights, self.keys.state_action_value, action)
         lowest = q.min(0).values.squeeze(-1)
         require_same_shape(log_prob, lowest, "the log-probability", "the critic's value")
-        loss = reduce_loss(self.loss, self.alpha * log_prob - lowest, self.root)
+        loss = reduce(self.loss, self.alpha * log_prob - lowest, self.root)
         return loss, {"log_prob": log_prob.detach()}
 
 

@@ -18,7 +18,8 @@ from torchrl.modules import (
 from torchrl.objectives import distance_loss
 
 from rlnb._internals.containers import new_tensordict
-from rlnb._internals.losses import children_of, current_alpha, distribution_body, reduce_loss
+from rlnb._internals.losses import children_of, current_alpha, distribution_body
+from rlnb.losses._batches import reduce, write
 from rlnb.losses._lean import LeanUpdate, require
 from rlnb.losses._networks import Network
 from rlnb.losses._steps import Values
@@ -66,10 +67,8 @@ class SoftActorCritic(LeanUpdate):
         loss_qvalue, critic_notes = self.qvalue_loss()
         loss_actor, actor_notes = self.actor_loss()
         log_prob = actor_notes["log_prob"]
-        loss_alpha = reduce_loss(
-            loss, loss.log_alpha * -(log_prob + loss.target_entropy), self.root
-        )
-        self.root.set(self.keys.priority, critic_notes["td_error"])
+        loss_alpha = reduce(loss, loss.log_alpha * -(log_prob + loss.target_entropy), self.root)
+        write(self.root, self.keys.priority, critic_notes["td_error"])
         require_same_shape(loss_actor, loss_qvalue, "the actor's loss", "the critics' loss")
         losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_alpha": loss_alpha}
         scalars = {"alpha": self.alpha, "entropy": -log_prob.mean()}
@@ -100,7 +99,7 @@ class SoftActorCritic(LeanUpdate):
         """The critics' loss, from their values ``q`` of shape [critics, *batch]."""
         distance = distance_loss(q, target.expand_as(q), self.loss.loss_function).sum(0)
         td_error = (q.detach() - target).abs().amax(0)
-        return reduce_loss(self.loss, distance, self.root), {"td_error": td_error}
+        return reduce(self.loss, distance, self.root), {"td_error": td_error}
 
     def _head_inputs(self, values: Any, data: TensorDict) -> dict[Any, Any]:
         found = {key: values.get(plain, None) for key, plain in self.head_keys.items()}

@@ -1,6 +1,7 @@
 """The decorators that keep the two forms of a loss apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -46,6 +47,12 @@ def make_non_functional(name: str) -> Callable[[Method], Method]:
         return cast(Method, switch)
 
     return decorate
+
+
+@contextmanager
+def unchanged(batch: TensorDictBase) -> Iterator[TensorDictBase]:
+    """``nullcontext(batch)``, inside which a graph break would make torch.compile raise."""
+    yield batch
 
 
 def general_path(method: Method) -> Method:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torchrl import objectives
 
 from rlnb._internals.containers import new_tensordict
-from rlnb._internals.losses import reduce_loss
 from rlnb.losses._actor_view import ActorView, SelectsByActorKeys
+from rlnb.losses._batches import reduce, write
 from rlnb.losses._lean import LeanUpdate, require
 from rlnb.losses._loss import counterpart
 from rlnb.losses._networks import Network
@@ -35,7 +35,7 @@ class TD3Update(LeanUpdate):
     def forward(self) -> TensorDict:
         loss_actor, actor_notes = self.actor_loss()
         loss_qvalue, notes = self.value_loss()
-        self.root.set(self.keys.priority, notes.pop("td_error").detach().amax(0))
+        write(self.root, self.keys.priority, notes.pop("td_error").detach().amax(0))
         losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         return new_tensordict(losses | actor_notes | notes, torch.Size())
 
@@ -46,7 +46,7 @@ class TD3Update(LeanUpdate):
         key = self.keys.state_action_value
         weights = detached(self.critic_weights)
         q = self.critics_on_root(self.critic, weights, key, action).squeeze(-1)
-        return reduce_loss(self.loss, -q[0], self.root), {"state_action_value_actor": q.detach()}
+        return reduce(self.loss, -q[0], self.root), {"state_action_value_actor": q.detach()}
 
     def value_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Regresses each Q(s, a) on r + γ·min Q'(s', a'), where a' is π'(s') plus clipped noise."""
@@ -68,7 +68,7 @@ class TD3Update(LeanUpdate):
             "pred_value": q.detach(),
             "target_value": target.detach(),
         }
-        return reduce_loss(loss, distance, self.root), notes
+        return reduce(loss, distance, self.root), notes
 
 
 @counterpart

@@ -1,5 +1,6 @@
 import inspect
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -125,8 +126,27 @@ def test_reduce_loss_and_current_alpha():
     }
     batch = TensorDict(entries, [3])
     assert internals.reduce_loss(loss, torch.tensor([4.0, 8.0, 100.0]), batch) == 7
+    assert set(batch.keys()) < set(internals.weighting_keys(loss))
     alpha = internals.current_alpha(loss)
     assert alpha.item() == pytest.approx(0.5) and not alpha.requires_grad
+
+
+def test_casts_and_loads_are_seen():
+    seen = []
+
+    class Watched(internals.CastsAndLoads, nn.Linear):
+        @contextmanager
+        def casting(self):
+            seen.append(self.weight.dtype)
+            yield
+            seen.append(self.weight.dtype)
+
+        def before_loading(self, state, prefix):
+            state[prefix + "bias"] = torch.full((1,), 7.0)
+
+    parent = nn.Sequential(Watched(1, 1)).double()
+    parent.load_state_dict(parent.state_dict())
+    assert seen == [torch.float32, torch.float64] and parent[0].bias == 7
 
 
 def test_validates_arguments():

@@ -195,6 +195,11 @@ class TestCopies:
         torch.testing.assert_close(go_on(*twin), go_on(*run), atol=0, rtol=0)
 
 
+def test_a_cast_keeps_the_critics_on_the_trunk_that_the_actor_trains():
+    ours, theirs = pair("SACLoss", edit=share_a_trunk, separate_losses=True)
+    assert_train_alike(ours.double().float(), theirs, make_batch("SACLoss"), steps=3)
+
+
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("converted", [False, True])
 def test_eval_reaches_every_network(name, converted):

@@ -61,6 +61,17 @@ class TestCompile:
         value_loss = torch.compile(compiled.value_loss, backend="aot_eager", fullgraph=True)
         assert_close(value_loss(batch), build(objectives, "DiscreteIQLLoss").value_loss(batch))
 
+    @pytest.mark.parametrize("functional", [False, True])
+    def test_a_graph_break_in_a_users_layer(self, functional):
+        class Breaking(Custom):
+            def forward(self, *inputs):
+                torch._dynamo.graph_break()
+                return super().forward(*inputs)
+
+        compiled = build(rlnb, "DQNLoss", Breaking, functional=functional)
+        compiled.compile(backend="eager")
+        assert_train_alike(compiled, build(objectives, "DQNLoss", Breaking), make_batch("DQNLoss"))
+
     def test_a_recurrent_loss_with_resets_that_move(self):
         compiled, eager = (build(rlnb, "DiscreteSACLoss", LSTMModule, LSTMModule) for _ in range(2))
         compiled.compile(backend="eager")

@@ -1,5 +1,6 @@
 """The four lean losses remain TorchRL's: each option gives the same numbers, on the lean path."""
 
+import copy
 import inspect
 import warnings
 from functools import partial
@@ -9,12 +10,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict, lazy_stack
-from tensordict.nn import TensorDictModule, TensorDictSequential, set_skip_existing
+from tensordict.nn import (
+    CompositeDistribution,
+    TensorDictModule,
+    TensorDictSequential,
+    set_skip_existing,
+)
 from torch import nn
 from torchrl import objectives
 from torchrl.data import Bounded
 from torchrl.modules import (
     MLP,
+    ActorValueOperator,
     IndependentNormal,
     MaskedCategorical,
     MultiAgentMLP,
@@ -305,6 +312,29 @@ def test_a_shared_trunk(name, separate_losses):
     check(name, edit=share_a_trunk, separate_losses=separate_losses)
 
 
+@pytest.mark.parametrize("separate_losses", [False, True])
+def test_a_state_dict_with_a_shared_trunk_loads(separate_losses):
+    ours, theirs = pair("SACLoss", edit=share_a_trunk, separate_losses=separate_losses)
+    for parameter in theirs.parameters():
+        parameter.data.mul_(1.1)
+    state = copy.deepcopy(theirs.state_dict())
+    if separate_losses:
+        with pytest.raises(RuntimeError, match="While copying the parameter"):
+            theirs.load_state_dict(state)
+    ours.load_state_dict(state)
+    assert_train_alike(ours, theirs, make_batch("SACLoss"))
+
+
+def test_torchrls_operator_for_a_shared_trunk():
+    def edit(networks):
+        trunk = TensorDictModule(nn.Linear(OBS, OBS), ["observation"], ["hidden"])
+        rename(networks, {"observation": "hidden"})
+        operator = ActorValueOperator(trunk, *networks)
+        return [operator.get_policy_operator(), operator.get_value_operator()]
+
+    check("DiscreteSACLoss", edit=edit)
+
+
 @pytest.mark.parametrize("name", ACTOR_CRITIC)
 def test_a_list_of_critics(name):
     def edit(networks):
@@ -422,6 +452,23 @@ def test_the_batch_gains_the_td_error_and_nothing_else(name):
     assert (batch.exclude("td_error") == before).all() and "td_error" in batch
 
 
+@pytest.mark.parametrize("name", LEAN)
+def test_a_locked_batch_is_not_written_to(name):
+    batch = make_batch(name).lock_()
+    with pytest.raises(RuntimeError, match="locked"):
+        build(rlnb, name)(batch)
+    assert "td_error" not in batch
+
+
+def test_an_unreduced_dqn_loss_outlives_the_next_call():
+    loss, batch = build(rlnb, "DQNLoss", reduction="none"), make_batch("DQNLoss")
+    first = loss(batch)["loss"]
+    before = first.clone()
+    batch["next", "reward"] += 1
+    loss(batch)
+    assert torch.equal(first, before)
+
+
 class TestGeneralPath:
     """What the lean path does not cover is never ignored."""
 
@@ -458,6 +505,19 @@ class TestGeneralPath:
 
         batch = make_batch("TD3Loss").set("goal", torch.randn(6, OBS))
         check("TD3Loss", batch, edit=edit, lean=False)
+
+    def test_sac_with_a_composite_action(self):
+        def edit(networks):
+            body = networks[0][0]
+            rename([body], {key: ("params", "arm", key) for key in ("loc", "scale")})
+            rename(networks[1:], {"action": ("action", "arm")})
+            options = {"distribution_class": CompositeDistribution}
+            options["distribution_kwargs"] = {"distribution_map": {"arm": TanhNormal}}
+            networks[0] = ProbabilisticActor(body, ["params"], ["action"], **options)
+
+        batch = make_batch("SACLoss")
+        batch["action"] = TensorDict({"arm": batch["action"]}, [6])
+        check("SACLoss", batch, edit=edit, target_entropy=-2.0, lean=False)
 
     def test_skip_existing(self):
         batch = make_batch("DiscreteSACLoss").set("action_value", torch.ones(6, ACT))
