@@ -1,50 +1,67 @@
 """Fast, readable versions of the techniques that TorchRL training loops spend their time in."""
 
-from importlib import import_module
-from typing import Any
+from rlnb.batching import loop_map, vmap
+from rlnb.lab import Candidate, Comparison, Sweep, compare, explore, sweep
+from rlnb.lab.profiler import profile
+from rlnb.losses import (
+    CQLLoss,
+    CrossQLoss,
+    DiscreteIQLLoss,
+    DiscreteSACLoss,
+    DQNLoss,
+    FQLLoss,
+    IQLLoss,
+    REDQLoss,
+    SACLoss,
+    TD3BCLoss,
+    TD3Loss,
+    TQCLoss,
+    TransitiveQLoss,
+    make_non_functional,
+    non_functional,
+)
+from rlnb.mdp import step_mdp
+from rlnb.rollouts import collect, rollout, rollout_path
+from rlnb.specs import rand, sampler, to_categorical, to_numpy, to_one_hot
+from rlnb.subsequence import select_subsequence, subsequence_graph
+from rlnb.targets import HardUpdate, SoftUpdate
 
-_HOMES = {
-    "loop_map": "rlnb.batching",
-    "vmap": "rlnb.batching",
-    "Candidate": "rlnb.lab",
-    "Comparison": "rlnb.lab",
-    "Sweep": "rlnb.lab",
-    "compare": "rlnb.lab",
-    "explore": "rlnb.lab",
-    "sweep": "rlnb.lab",
-    "profile": "rlnb.lab.profiler",
-    "CQLLoss": "rlnb.losses",
-    "CrossQLoss": "rlnb.losses",
-    "DQNLoss": "rlnb.losses",
-    "DiscreteIQLLoss": "rlnb.losses",
-    "DiscreteSACLoss": "rlnb.losses",
-    "FQLLoss": "rlnb.losses",
-    "IQLLoss": "rlnb.losses",
-    "REDQLoss": "rlnb.losses",
-    "SACLoss": "rlnb.losses",
-    "TD3BCLoss": "rlnb.losses",
-    "TD3Loss": "rlnb.losses",
-    "TQCLoss": "rlnb.losses",
-    "TransitiveQLoss": "rlnb.losses",
-    "make_non_functional": "rlnb.losses",
-    "non_functional": "rlnb.losses",
-    "step_mdp": "rlnb.mdp",
-    "collect": "rlnb.rollouts",
-    "rollout": "rlnb.rollouts",
-    "rollout_path": "rlnb.rollouts",
-    "rand": "rlnb.specs",
-    "sampler": "rlnb.specs",
-    "to_categorical": "rlnb.specs",
-    "to_numpy": "rlnb.specs",
-    "to_one_hot": "rlnb.specs",
-    "select_subsequence": "rlnb.subsequence",
-    "HardUpdate": "rlnb.targets",
-    "SoftUpdate": "rlnb.targets",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rlnb' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
-    return value
+__all__ = [
+    "CQLLoss",
+    "Candidate",
+    "Comparison",
+    "CrossQLoss",
+    "DQNLoss",
+    "DiscreteIQLLoss",
+    "DiscreteSACLoss",
+    "FQLLoss",
+    "HardUpdate",
+    "IQLLoss",
+    "REDQLoss",
+    "SACLoss",
+    "SoftUpdate",
+    "Sweep",
+    "TD3BCLoss",
+    "TD3Loss",
+    "TQCLoss",
+    "TransitiveQLoss",
+    "collect",
+    "compare",
+    "explore",
+    "loop_map",
+    "make_non_functional",
+    "non_functional",
+    "profile",
+    "rand",
+    "rollout",
+    "rollout_path",
+    "sampler",
+    "select_subsequence",
+    "step_mdp",
+    "subsequence_graph",
+    "sweep",
+    "to_categorical",
+    "to_numpy",
+    "to_one_hot",
+    "vmap",
+]

@@ -8,22 +8,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rlnb.lab import Benchmark, start
+from rlnb.lab._reports import load_report, report_table, run_benchmarks
 from rlnb.lessons import gather
 from rlnb.lessons._notebooks import copy_notebooks, refresh_notebook
-
-if TYPE_CHECKING:
-    from rlnb.lab import Benchmark
 
 __all__: list[str] = []
 
 
 def _bench(options: argparse.Namespace) -> int:
-    # Imported here, so that the other commands do not wait for torch.
-    from rlnb import lab
-    from rlnb.lab._reports import load_report, report_table, run_benchmarks
-
     if options.load:
         report = load_report(options.load)
     else:
@@ -31,7 +25,7 @@ def _bench(options: argparse.Namespace) -> int:
             raise ValueError(f"--seconds must be a positive number; got {options.seconds}.")
         # TorchRL logs to standard output, which must hold the report alone.
         with redirect_stdout(sys.stderr):
-            chosen = _choose(options.names, has_gpu=lab.start().type == "cuda")
+            chosen = _choose(options.names, has_gpu=start().type == "cuda")
         if options.list:
             print("\n".join(f"{benchmark.name:<36}{benchmark.title}" for benchmark in chosen))
             return 0
@@ -41,7 +35,7 @@ def _bench(options: argparse.Namespace) -> int:
     return 1 if any(entry["error"] for entry in report["benchmarks"]) else 0
 
 
-def _choose(prefixes: Sequence[str], has_gpu: bool) -> list["Benchmark"]:
+def _choose(prefixes: Sequence[str], has_gpu: bool) -> list[Benchmark]:
     known = gather("BENCHMARKS")
     runnable = [benchmark for benchmark in known if has_gpu or benchmark.device == "cpu"]
     for prefix in prefixes:
@@ -53,7 +47,7 @@ def _choose(prefixes: Sequence[str], has_gpu: bool) -> list["Benchmark"]:
     return [b for b in runnable if not prefixes or b.name.startswith(tuple(prefixes))]
 
 
-def _announced(benchmarks: list["Benchmark"]) -> Iterator["Benchmark"]:
+def _announced(benchmarks: list[Benchmark]) -> Iterator[Benchmark]:
     for number, benchmark in enumerate(benchmarks, 1):
         print(f"[{number}/{len(benchmarks)}] {benchmark.name}", file=sys.stderr)
         yield benchmark
