@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictModuleBase
-from torch import nn
-from torch.nn.modules import module as torch_module
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torchrl.data import tensor_specs
 from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, Transform, TransformedEnv
 from torchrl.envs.utils import (
@@ -175,70 +173,9 @@ def as_tensordict_policy(policy: Any, env: EnvBase, *, by_position: bool) -> Ste
     return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=by_position)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` does more than run its class's ``forward``."""
-    own = module.__dict__
-    return bool(
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-        or own.get("_compiled_call_impl")
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
-def child(module: nn.Module, name: str) -> Any:
-    """``getattr(module, name)`` for a submodule or a function, without the failed look-up first."""
-    found = module._modules.get(name)
-    return getattr(module, name) if found is None else found
-
-
-def children(sequence: TensorDictModuleBase) -> Iterable[nn.Module]:
-    """The members of a ``TensorDictSequential``, repeated ones included."""
-    return sequence._modules["module"]._modules.values()
-
-
-def layers(network: nn.Sequential) -> Iterable[Any]:
-    return network._modules.values()
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def keys_of(module: TensorDictModuleBase) -> tuple[list[Any], list[Any]]:
-    """The keys that it reads, and all that it writes."""
-    return module._in_keys, module._out_keys
-
-
-def is_positional(module: TensorDictModule) -> bool:
-    """Whether it calls its function with its inputs in order, and with nothing else."""
-    return module._kwargs is None and not (
-        module.method or module.method_kwargs or module._get_kwargs
-    )
-
-
-def write_outputs(module: TensorDictModule, data: TensorDictBase, outputs: tuple[Any, ...]) -> None:
-    module._write_to_tensordict(data, outputs)
-
-
-def selects_outputs(sequence: TensorDictModuleBase) -> bool:
-    return sequence._select_before_return
-
-
-def deterministic_part(actor: TensorDictModuleBase) -> TensorDictModuleBase | None:
-    """All but the last member of a probabilistic sequence, if that member alone draws."""
-    return actor._det_part if actor._requires_sample and not actor.return_composite else None
+def draws_last(actor: TensorDictModuleBase) -> bool:
+    """Whether the last member of a probabilistic sequence draws a sample, and no other does."""
+    return actor._requires_sample and not actor.return_composite
 
 
 def draws_plainly(module: ProbabilisticTensorDictModule) -> bool:

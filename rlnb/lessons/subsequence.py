@@ -11,10 +11,11 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
+from rlnb._internals.modules import run_layer, shortcut
 from rlnb.lab import Benchmark, Exercise
 from rlnb.subsequence import select_subsequence
 from rlnb.subsequence._passes import needed_steps
-from rlnb.subsequence._running import run_directly, shortcut
+from rlnb.subsequence._running import run_directly
 
 __all__ = [
     "BENCHMARKS",
@@ -60,7 +61,7 @@ def candidates(
         "naive whole model": partial(call, model),
         "torchrl": partial(call, model.select_subsequence(out_keys=[key])),
         "rlnb": partial(call, select_subsequence(model, out_keys=[key])),
-        "floor bare layers": partial(layers, x),
+        "floor bare layers": partial(run_layer, layers, x),
     }
 
 

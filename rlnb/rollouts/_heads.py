@@ -16,20 +16,8 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import EGreedyModule, GRUModule, LSTMModule, QValueModule, TanhNormal
 
 from rlnb._internals import rollouts as private
-from rlnb._internals.containers import batch_size_of, device_of, entries_of, is_locked
-
-
-def put(data: TensorDictBase, key: Any, value: Any) -> TensorDictBase:
-    """``data.set(key, value)``, quicker where there is nothing to parse, move or refuse."""
-    if type(data) is TensorDict and type(key) is str and type(value) is Tensor:
-        batch_size = batch_size_of(data)
-        fits = not batch_size or (
-            not value.is_nested and value.shape[: len(batch_size)] == batch_size
-        )
-        if fits and device_of(data) is None and not is_locked(data):
-            entries_of(data)[key] = value
-            return data
-    return data.set(key, value)
+from rlnb._internals.containers import batch_size_of, entries_of
+from rlnb._internals.modules import children_of, keys_of, put
 
 
 def accepts_greedy(module: QValueModule) -> bool:
@@ -37,8 +25,8 @@ def accepts_greedy(module: QValueModule) -> bool:
 
 
 def choose_greedily(module: QValueModule, data: TensorDict) -> TensorDictBase:
-    values = entries_of(data).get(private.keys_of(module)[0][0])
-    keys, specs = private.keys_of(module)[1], module.spec
+    values = entries_of(data).get(keys_of(module)[0][0])
+    keys, specs = keys_of(module)[1], module.spec
     if type(values) is not Tensor or len(keys) != 3 or type(keys[0]) is not str:
         return module(data)
     if module.action_space == "one_hot":
@@ -101,7 +89,7 @@ def draw(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictB
 
 
 def _draw_category(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictBase:
-    (key,), out_keys = private.keys_of(module)
+    (key,), out_keys = keys_of(module)
     logits = entries_of(data).get(key)
     mode = exploration_type() or module.default_interaction_type
     if type(logits) is not Tensor or len(out_keys) != 1 or mode is not ExplorationType.RANDOM:
@@ -132,7 +120,7 @@ def _interval(options: Any, loc: Tensor) -> tuple[Any, Any] | None:
 
 
 def _draw_tanh_normal(module: ProbabilisticTensorDictModule, data: TensorDict) -> TensorDictBase:
-    (loc_key, scale_key), out_keys = private.keys_of(module)
+    (loc_key, scale_key), out_keys = keys_of(module)
     loc, scale = entries_of(data).get(loc_key), entries_of(data).get(scale_key)
     mode = exploration_type() or module.default_interaction_type
     if (
@@ -159,7 +147,7 @@ def accepts_recurrent(module: LSTMModule | GRUModule) -> bool:
 
 
 def step_recurrent(module: LSTMModule | GRUModule, data: TensorDict) -> TensorDictBase:
-    in_keys, out_keys = private.keys_of(module)
+    in_keys, out_keys = keys_of(module)
     entries, batch_size = entries_of(data), batch_size_of(data)
     inputs: list[Any] = [entries.get(key) for key in in_keys]
     if in_keys[-1] != "is_init" or not all(type(value) is Tensor for value in inputs):
@@ -176,9 +164,9 @@ def step_recurrent(module: LSTMModule | GRUModule, data: TensorDict) -> TensorDi
     states = [state.transpose(0, 1).contiguous() for state in states]
     features = features.reshape(count, 1, -1)
     if type(module) is LSTMModule:
-        output, states = private.child(module, "lstm")(features, tuple(states))
+        output, states = children_of(module)["lstm"](features, tuple(states))
     else:
-        output, *states = private.child(module, "gru")(features, states[0])
+        output, *states = children_of(module)["gru"](features, states[0])
     put(data, out_keys[0], output.reshape(*batch_size, -1))
     for key, state in zip(out_keys[1:], states, strict=True):
         data.set(key, state.transpose(0, 1).reshape(*batch_size, len(state), -1))

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
-    TensorDictModule,
     TensorDictSequential,
     set_interaction_type,
     skip_existing,
@@ -24,23 +23,37 @@ from torchrl.data import BoundedContinuous, Composite, TensorSpec
 from torchrl.envs import EnvBase, TransformedEnv, exploration_type
 
 from rlnb._internals import rollouts as private
-from rlnb._internals.containers import entries_of
+from rlnb._internals.modules import (
+    WRAPPERS,
+    deterministic_part,
+    has_global_hooks,
+    has_hooks,
+    hides_outputs,
+    is_plain_wrapper,
+    members_of,
+    put,
+    shortcut,
+    shortcuts_allowed,
+)
 from rlnb.rollouts import _heads
-from rlnb.rollouts._heads import put
-from rlnb.rollouts._networks import run_network
-from rlnb.subsequence._sequences import ProbabilisticSubsequence, Subsequence
+from rlnb.subsequence._sequences import (
+    NetworkSubsequence,
+    PolicySubsequence,
+    ProbabilisticSubsequence,
+    Subsequence,
+)
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
 def run_policy(policy: Policy, data: TensorDictBase) -> TensorDictBase:
     """``policy(data)``."""
-    if type(policy) not in _LEAN or skip_existing() or private.has_global_hooks():
-        return policy(data)
-    return _run(policy, data)
+    return _run(policy, data) if shortcuts_allowed() else policy(data)
 
 
 def _run(module: Any, data: TensorDictBase) -> TensorDictBase:
+    if shortcut(module, data):
+        return data
     if type(data) is TensorDict and _is_lean(module):
         return _LEAN[type(module)][1](module, data)
     return module(data)
@@ -48,72 +61,49 @@ def _run(module: Any, data: TensorDictBase) -> TensorDictBase:
 
 def _is_lean(module: Any) -> bool:
     lean = _LEAN.get(type(module))
-    return lean is not None and not private.has_hooks(module) and lean[0](module)
-
-
-def _accepts_module(module: TensorDictModule) -> bool:
-    return module.inplace is True and private.is_positional(module)
-
-
-def _run_module(module: TensorDictModule, data: TensorDict) -> TensorDictBase:
-    in_keys, out_keys = private.keys_of(module)
-    inputs = []
-    for key in in_keys:
-        value = entries_of(data).get(key) if type(key) is str else data.get(key, None)
-        if type(value) is not Tensor:
-            return module(data)
-        inputs.append(value)
-    network = private.child(module, "module")
-    outputs = run_network(network, inputs[0]) if len(inputs) == 1 else network(*inputs)
-    if type(outputs) is Tensor and len(out_keys) == 1 and out_keys[0] != "_":
-        return put(data, out_keys[0], outputs)
-    private.write_outputs(module, data, _as_tuple(outputs, out_keys))
-    return data
-
-
-def _as_tuple(outputs: Any, keys: list[Any]) -> tuple[Any, ...]:
-    if isinstance(outputs, tuple):
-        return outputs
-    if isinstance(outputs, (dict, TensorDictBase)) and all(key in outputs for key in keys):
-        return tuple(outputs.get(unravel_key(key)) for key in keys)
-    return () if outputs is None else (outputs,)
+    return lean is not None and not has_hooks(module) and lean[0](module)
 
 
 def _accepts_sequence(sequence: TensorDictSequential) -> bool:
-    return not (
-        sequence.inplace is not None
-        or sequence.partial_tolerant
-        or private.selects_outputs(sequence)
-    )
+    return sequence.inplace is None and not (sequence.partial_tolerant or hides_outputs(sequence))
 
 
 def _run_sequence(sequence: TensorDictSequential, data: TensorDictBase) -> TensorDictBase:
-    for member in private.children(sequence):
+    for member in members_of(sequence).values():
         data = _run(member, data)
     return data
 
 
+def _run_exploring(network: Any, data: TensorDictBase, default: Any, run: Any) -> TensorDictBase:
+    """An actor's network runs under its distribution's exploration type, unless one is set."""
+    if exploration_type() is not None:
+        return run(network, data)
+    with set_interaction_type(default):
+        return run(network, data)
+
+
+def _run_selected_network(network: NetworkSubsequence, data: TensorDict) -> TensorDictBase:
+    return _run_exploring(network, data, network.exploration, _run_sequence)
+
+
 def _accepts_actor(actor: ProbabilisticTensorDictSequential) -> bool:
-    *_, sampler = private.children(actor)
-    return (
-        _accepts_sequence(actor)
-        and type(sampler) in _SAMPLERS
-        and private.deterministic_part(actor) is not None
-    )
+    *_, sampler = members_of(actor).values()
+    return _accepts_sequence(actor) and type(sampler) in _SAMPLERS and private.draws_last(actor)
 
 
 def _run_actor(actor: ProbabilisticTensorDictSequential, data: TensorDict) -> TensorDictBase:
-    *_, sampler = private.children(actor)
-    network = private.deterministic_part(actor)
-    if exploration_type() is not None:
-        return _run(sampler, _run(network, data))
-    with set_interaction_type(sampler.default_interaction_type):
-        data = _run(network, data)
-    return _run(sampler, data)
+    *_, sampler = members_of(actor).values()
+    network, default = deterministic_part(actor), sampler.default_interaction_type
+    return _run(sampler, _run_exploring(network, data, default, _run))
 
 
-_MODULES = (TensorDictModule, modules.SafeModule, modules.Actor, modules.ValueOperator)
-_SEQUENCES = (TensorDictSequential, modules.SafeSequential, modules.QValueActor, Subsequence)
+_SEQUENCES = (
+    TensorDictSequential,
+    modules.SafeSequential,
+    modules.QValueActor,
+    Subsequence,
+    PolicySubsequence,
+)
 _ACTORS = (
     ProbabilisticTensorDictSequential,
     modules.SafeProbabilisticTensorDictSequential,
@@ -125,11 +115,11 @@ _RECURRENT = (modules.LSTMModule, modules.GRUModule)
 
 # exact type -> (whether this module's options are understood, how to run it)
 _LEAN: dict[type, tuple[Callable[[Any], bool], Callable[[Any, Any], TensorDictBase]]] = {
-    **dict.fromkeys(_MODULES, (_accepts_module, _run_module)),
     **dict.fromkeys(_SEQUENCES, (_accepts_sequence, _run_sequence)),
     **dict.fromkeys(_ACTORS, (_accepts_actor, _run_actor)),
     **dict.fromkeys(_SAMPLERS, (_heads.accepts_sampler, _heads.draw)),
     **dict.fromkeys(_RECURRENT, (_heads.accepts_recurrent, _heads.step_recurrent)),
+    NetworkSubsequence: (_accepts_sequence, _run_selected_network),
     modules.QValueModule: (_heads.accepts_greedy, _heads.choose_greedily),
     modules.EGreedyModule: (_heads.accepts_epsilon, _heads.explore_at_random),
 }
@@ -138,14 +128,14 @@ _LEAN: dict[type, tuple[Callable[[Any], bool], Callable[[Any, Any], TensorDictBa
 def describe_policy(policy: Any) -> Iterator[str]:
     """One sentence for each part of ``policy``, on how it is run."""
     kind = type(policy)
-    if kind not in _LEAN:
+    if kind not in _LEAN and kind not in WRAPPERS:
         yield f"{kind.__name__} is called as it is"
-    elif private.has_hooks(policy) or private.has_global_hooks():
+    elif has_hooks(policy) or has_global_hooks():
         yield f"{kind.__name__} is called as it is, because of a hook"
-    elif skip_existing() or not _is_lean(policy):
+    elif skip_existing() or not (is_plain_wrapper(policy) or _is_lean(policy)):
         yield f"{kind.__name__} is called as it is, because of its options"
-    elif kind in _SEQUENCES or kind in _ACTORS:
-        for member in private.children(policy):
+    elif isinstance(policy, TensorDictSequential):
+        for member in members_of(policy).values():
             yield from describe_policy(member)
     else:
         yield f"{kind.__name__} is run by the engine"

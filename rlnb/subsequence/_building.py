@@ -14,6 +14,7 @@ from torchrl.data import Composite
 from torchrl.modules import SafeModule
 
 from rlnb._internals import subsequence as private
+from rlnb._internals.modules import hides_outputs, members_of
 from rlnb.subsequence._keys import key_set, outer_keys, real_keys
 from rlnb.subsequence._sequences import (
     NetworkSubsequence,
@@ -48,7 +49,7 @@ def build(
 
     def prune(sequence: TensorDictSequential, place: Place) -> TensorDictSequential:
         members = {}
-        for name, member in private.members_of(sequence).items():
+        for name, member in members_of(sequence).items():
             inner = (*place, name)
             if inner in with_kept:
                 # A plain sequence is rebuilt even if whole, to gain the shortcut.
@@ -57,7 +58,7 @@ def build(
         return _assemble(sequence, members, outermost=not place)
 
     result = prune(parent, ())
-    if private.hides_outputs(parent):
+    if hides_outputs(parent):
         written, wanted = dict.fromkeys(result.out_keys), key_set(asked)
         shown = [key for key in parent.out_keys if key in written]
         shown += [key for key in written if wanted.overlapping(key)]
@@ -118,7 +119,7 @@ def _complete_actor(
     head = Subsequence()
     _fill(head, {name: members[name] for name in first}, isinstance(actor.module, nn.ModuleDict))
     was_composite = runs_as_actor(parent) and parent.return_composite
-    same_last = last == next(reversed(private.members_of(parent)))
+    same_last = last == next(reversed(members_of(parent)))
     composite = was_composite or not isinstance(members[last], _SAMPLERS)
     draws = private.draws_sample(parent) or not same_last
     private.set_head(actor, head, composite=composite, draws=draws)

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from rlnb._internals import subsequence as private
+from rlnb._internals.modules import members_of
 from rlnb.subsequence._running import can_run_directly, run_directly
 
 
@@ -65,7 +66,7 @@ class PolicySubsequence(Subsequence, ProbabilisticTensorDictSequential):
     def get_dist_params(
         self, tensordict: TensorDictBase, tensordict_out: TensorDictBase | None = None, **kw: Any
     ) -> TensorDictBase:
-        *_, last = private.members_of(self).values()
+        *_, last = members_of(self).values()
         if not isinstance(last, ProbabilisticTensorDictSequential):
             return super().get_dist_params(tensordict, tensordict_out, **kw)
         data = tensordict if tensordict_out is None else tensordict.copy()
@@ -77,7 +78,7 @@ class PolicySubsequence(Subsequence, ProbabilisticTensorDictSequential):
     def get_dist(
         self, tensordict: TensorDictBase, tensordict_out: TensorDictBase | None = None, **kw: Any
     ) -> Distribution:
-        *_, last = private.members_of(self).values()
+        *_, last = members_of(self).values()
         if getattr(last, "return_composite", False):
             return last.get_dist(super().get_dist_params(tensordict.copy(), **kw), **kw)
         return super().get_dist(tensordict, tensordict_out, **kw)

@@ -13,7 +13,7 @@ from torch import nn
 from torchrl.modules import ConsistentDropoutModule, GRUModule, LSTMModule
 
 from rlnb._internals import subsequence as private
-from rlnb._internals.rollouts import has_hooks
+from rlnb._internals.modules import has_hooks, hides_outputs, members_of
 from rlnb.subsequence._keys import key_set, real_keys
 from rlnb.subsequence._sequences import is_standard, runs_as_actor
 
@@ -51,7 +51,7 @@ def flatten(sequence: TensorDictSequential) -> list[Step]:
 
 
 def _add_members(sequence: TensorDictSequential, place: Place, steps: list[Step]) -> None:
-    members = private.members_of(sequence)
+    members = members_of(sequence)
     # A probabilistic sequence stores the option, but runs every member.
     tolerant = sequence.partial_tolerant and not runs_as_actor(sequence)
     scorer = None if private.draws_sample(sequence) else next(reversed(members))
@@ -72,7 +72,7 @@ def _add_members(sequence: TensorDictSequential, place: Place, steps: list[Step]
 
 def _can_enter(module: nn.Module) -> bool:
     """Whether calling ``module`` is the same as calling its members in turn."""
-    return is_standard(module) and not has_hooks(module) and not private.hides_outputs(module)
+    return is_standard(module) and not has_hooks(module) and not hides_outputs(module)
 
 
 def _describe(module: TensorDictModuleBase, place: Place) -> Step:

@@ -7,7 +7,7 @@ import gymnasium
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictSequential
+from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential
 from torch import nn
 from torchrl import envs
 from torchrl.data import tensor_specs
@@ -125,40 +125,10 @@ def test_as_tensordict_policy():
         wrap(by_position=False)
 
 
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_hooks(kind):
-    module = nn.Tanh()
-    with getattr(module, f"register_{kind}_hook")(print):
-        assert private.has_hooks(module)
-    if kind != "full_backward":  # torch would refuse the older kind of hook from then on
-        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
-            assert private.has_global_hooks()
-    assert not private.has_hooks(module)
-    assert not private.has_global_hooks()
-    module.compile(backend="eager")
-    assert private.has_hooks(module)
-
-
-def test_the_parts_of_a_policy():
-    module = mlp_policy(None)
-    network = private.child(module, "module")
-    assert list(private.layers(network)) == list(module.module)
-    assert private.own_parameters(network[0])["bias"] is network[0].bias
-    assert private.keys_of(module) == (["observation"], ["action"])
-    assert private.is_positional(module)
-    assert not private.is_positional(TensorDictModule(network, "a", "b", method="forward"))
-    private.write_outputs(module, data := TensorDict(), (torch.ones(1),))
-    assert data["action"] == 1
-
-    sequence = TensorDictSequential(module, module)
-    assert list(private.children(sequence)) == [module, module]
-    assert not private.selects_outputs(sequence)
-    assert private.selects_outputs(TensorDictSequential(module, selected_out_keys=["action"]))
-
-
 def test_the_parts_of_an_actor():
     actor = sac_policy(Walk())
-    assert private.deterministic_part(actor).out_keys == ["loc", "scale"]
+    assert private.draws_last(actor)
+    assert not private.draws_last(ProbabilisticTensorDictSequential(mlp_policy(None), *actor))
     assert private.draws_plainly(actor[-1])
     options = {"distribution_class": torch.distributions.Normal, "generator": 0}
     assert not private.draws_plainly(

@@ -2,7 +2,6 @@
 
 import inspect
 
-import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule as Sampler
@@ -12,42 +11,16 @@ from tensordict.nn import TensorDictSequential as Seq
 from torch import nn
 
 from rlnb._internals import subsequence as private
+from rlnb._internals.modules import hides_outputs
 
 
 def negate(reads="x", writes="y", **options):
     return Mod(torch.neg, [reads], [writes], **options)
 
 
-def test_plain_call():
-    layer = nn.Identity()
-    assert private.plain_call(Mod(layer, ["x"], ["y"])) == (layer.forward, ["x"], ["y"])
-    layer.register_forward_hook(print)
-    assert private.plain_call(Mod(layer, ["x"], ["y"]))[0] is layer
-    assert private.plain_call(negate()) == (torch.neg, ["x"], ["y"])
-    for options in ({"inplace": False}, {"method": "a"}, {"get_kwargs": {"as_list": True}}):
-        assert private.plain_call(negate(**options)) is None
-    for hook in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
-        module = negate()
-        getattr(module, f"register_{hook}_hook")(print)
-        assert private.plain_call(module) is None
-    module = negate()
-    module.compile(backend="eager")
-    assert private.plain_call(module) is None
-
-
-def test_writes_are_checked():
-    data = TensorDict(batch_size=[2], device="meta")
-    private.set_tensor(data, "x", torch.zeros(2))
-    private.write_outputs(negate(), data, (torch.zeros(2),))
-    assert data["x"].is_meta and data["y"].is_meta
-    with pytest.raises(RuntimeError, match="batch"):
-        private.set_tensor(data, "x", torch.zeros(3))
-
-
 def test_members():
     module = negate()
     sequence = Seq(module, module, partial_tolerant=True)
-    assert private.members_of(sequence) == {"0": module, "1": module}
     assert private.call_member(sequence, module, TensorDict()).is_empty()
     assert private.call_member(sequence, module, TensorDict(x=1))["y"] == -1
 
@@ -59,9 +32,9 @@ def test_declared_keys():
 
 def test_hiding_outputs():
     ours, theirs = (Seq(negate(), negate("y", "z")) for _ in range(2))
-    assert not private.hides_outputs(ours)
+    assert not hides_outputs(ours)
     private.show_only(ours, ["z"])
-    assert private.hides_outputs(theirs.select_out_keys("z"))
+    assert hides_outputs(theirs.select_out_keys("z"))
     assert set(ours(TensorDict(x=1)).keys()) == set(theirs(TensorDict(x=1)).keys()) == {"x", "z"}
 
 

@@ -1,5 +1,6 @@
 """The engine's way of running a policy gives what calling the policy gives."""
 
+import sys
 from contextlib import nullcontext
 from functools import partial
 
@@ -8,6 +9,8 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import (
     InteractionType,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
     TensorDictModule,
     TensorDictSequential,
     set_skip_existing,
@@ -16,7 +19,7 @@ from torch import nn
 from torch.distributions import Categorical
 from torchrl import modules
 from torchrl.data import Bounded
-from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 from torchrl.modules import MLP, GRUModule, LSTMModule, ProbabilisticActor
 
 import rlnb
@@ -170,15 +173,85 @@ def test_random_actions(low, high, dtype):
     assert_rollouts_agree(make, break_when_any_done=False)
 
 
-@pytest.mark.parametrize("name", ["epsilon-greedy", "tanh-normal"])
-def test_a_subsequence_is_run_by_the_engine(name):
-    def make():
-        env, policy = RANDOM_POLICIES[name]()
-        return env, rlnb.select_subsequence(policy, out_keys=["action"])
+def with_a_critic(make):
+    """The policy's members and a critic, in an ordinary sequence."""
+    env, policy = make()
+    critic = TensorDictModule(torch.neg, ["observation"], ["value"])
+    return env, policy, TensorDictSequential(policy, critic)
 
-    assert "called as it is" not in str(rlnb.rollout_path(*make()))
-    assert_rollouts_agree(make, 5)
-    assert_collections_agree(make, frames_per_batch=4, total_frames=8)
+
+def alone(make):
+    env, policy = make()
+    return env, policy, policy
+
+
+def network_of_an_actor():
+    """A selection that stops short of the distribution, and reads its exploration type."""
+
+    def act(observation):
+        return observation[..., :1] * (exploration_type() is ExplorationType.RANDOM)
+
+    network = of(act)
+    sampler = ProbabilisticTensorDictModule(
+        {"param": "action"}, ["sample"], default_interaction_type=InteractionType.RANDOM
+    )
+    return (
+        Walk(),
+        TensorDictSequential(network),
+        ProbabilisticTensorDictSequential(network, sampler),
+    )
+
+
+SELECTIONS = {
+    f"{name}, {around.__name__}": partial(around, make)
+    for around in (alone, with_a_critic)
+    for name, make in {
+        "epsilon-greedy": RANDOM_POLICIES["epsilon-greedy"],
+        "tanh-normal": RANDOM_POLICIES["tanh-normal"],
+        "categorical": RANDOM_POLICIES["categorical"],
+        "lstm": lambda: recurrent(LSTMModule, batch()),
+    }.items()
+} | {"an actor's network": network_of_an_actor}
+
+
+def selected(name):
+    env, policy, parent = SELECTIONS[name]()
+    return env, rlnb.select_subsequence(parent, out_keys=policy.out_keys)
+
+
+def forward_methods_called(run):
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "forward":
+            names.append(frame.f_globals["__name__"])
+
+    sys.setprofile(note)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_a_selection_gets_the_shortcuts_of_its_parent(name):
+    env, policy, _ = SELECTIONS[name]()
+    calls = []
+    for pair in ((env, policy), selected(name)):
+        assert "called as it is" not in str(rlnb.rollout_path(*pair))
+        batches = rlnb.collect(*pair, frames_per_batch=2)
+        with torch.no_grad():
+            calls.append(forward_methods_called(partial(rlnb.rollout, pair[0], 2, pair[1])))
+        calls.append(forward_methods_called(partial(next, batches)))
+    assert calls[:2] == calls[2:]
+    assert not any(home.startswith(("tensordict.nn.seq", "rlnb")) for home in calls[2] + calls[3])
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_a_selection_gives_torchrls_data(name):
+    assert_rollouts_agree(partial(selected, name), 5)
+    assert_collections_agree(partial(selected, name), frames_per_batch=4, total_frames=8)
 
 
 def test_a_recurrent_state_restarts_with_its_own_episode():

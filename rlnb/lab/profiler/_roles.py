@@ -33,6 +33,7 @@ _BY_NAME = [
     (Role.USER, "rlnb.lessons.*"),
     (Role.TARGET, "rlnb.targets* torchrl.objectives.utils:step *.common.utils:polyak_update"),
     (Role.LAYER, "torch.nn.modules.*:forward torchrl.modules.models.*:forward"),
+    (Role.LAYER, "rlnb._internals.modules:run_layer"),
     (Role.LOSS, "rlnb.losses._layers:is_known"),
     (Role.LAYER, "rlnb.losses._layers:* rlnb.losses.*:_fused rlnb.losses.*:_packed"),
     (Role.LOSS, "torchrl.objectives.* rlnb.losses*"),

@@ -11,10 +11,10 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import Compose, EnvBase, GymEnv, TransformedEnv, step_mdp
 
+from rlnb._internals.modules import run_layer
 from rlnb.lab import Candidate
 from rlnb.lessons.rollouts._envs import Drift, make_policy
 from rlnb.rollouts import collect, rollout
-from rlnb.rollouts._networks import run_network
 
 Candidates = dict[str, Any]
 EPISODE = 200  # the steps in an episode of Pendulum
@@ -40,7 +40,7 @@ def _raw_gymnasium(env: gymnasium.Env, steps: int, network: nn.Module) -> None:
     """The floor: the simulator and the network's arithmetic, with nothing recorded."""
     observation, _ = env.reset()
     for _ in range(steps):
-        action = run_network(network, torch.from_numpy(observation)).numpy()
+        action = run_layer(network, torch.from_numpy(observation)).numpy()
         observation, _, terminated, truncated, _ = env.step(action)
         if terminated or truncated:
             observation, _ = env.reset()
@@ -50,7 +50,7 @@ def _plain_tensors(env: Drift, steps: int, network: nn.Module | None) -> None:
     position = torch.randn(*env.batch_size, env.size, device=env.device)
     action = torch.empty(*env.batch_size, 1, device=env.device)
     for _ in range(steps):
-        action = action.uniform_(-1, 1) if network is None else run_network(network, position)
+        action = action.uniform_(-1, 1) if network is None else run_layer(network, position)
         position, _, _ = env.move(position, action)
 
 
