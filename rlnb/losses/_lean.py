@@ -27,7 +27,7 @@ _ESTIMATORS = {kind: kind for kind in (TD0Estimator, TD1Estimator, TDLambdaEstim
 _ESTIMATORS |= {derived_class(NonFunctionalEstimator, kind): kind for kind in _ESTIMATORS}
 
 # A lean update does the work of these methods without calling them.
-_BYPASSED = frozenset(
+_BYPASSED = tuple(
     name
     for kind in (DQNLoss, DiscreteSACLoss, SACLoss, TD3Loss)
     for name, value in vars(kind).items()
@@ -70,7 +70,8 @@ class LeanUpdate:
 
     def __init__(self, loss: Any, batch: TensorDictBase) -> None:
         require(type(loss) in COUNTERPARTS.values())  # a subclass may have changed any step
-        require(_BYPASSED.isdisjoint(vars(loss)))  # and so may an assignment to this one object
+        own = vars(loss)
+        require(not any(name in own for name in _BYPASSED))  # and so may an assignment
         require(type(batch) is TensorDict and type(entries_of(batch).get("next")) is TensorDict)
         require(loss.vmap_randomness != "same" and not skip_existing())
         self.loss, self.keys = loss, loss.tensor_keys

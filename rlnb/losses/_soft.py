@@ -24,11 +24,13 @@ from rlnb.losses._lean import LeanUpdate, require
 from rlnb.losses._networks import Network
 from rlnb.losses._steps import Values
 from rlnb.losses._weights import weights_for
+from rlnb.subsequence._sequences import ProbabilisticSubsequence
 
 _ACTORS = (
     ProbabilisticActor,
     SafeProbabilisticTensorDictSequential,
     ProbabilisticTensorDictSequential,
+    ProbabilisticSubsequence,
 )
 _HEADS = (SafeProbabilisticModule, ProbabilisticTensorDictModule)
 _SCALAR = torch.Size()

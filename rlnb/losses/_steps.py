@@ -21,8 +21,9 @@ from rlnb._internals.losses import children_of, has_hooks, passes_tensors_plainl
 from rlnb.losses._layers import is_known, run_layer
 from rlnb.losses._weights import Weights
 from rlnb.losses.recurrent import fusable
+from rlnb.subsequence._sequences import Subsequence
 
-CHAINS = frozenset({TensorDictSequential, SafeSequential, QValueActor})
+CHAINS = frozenset({TensorDictSequential, SafeSequential, QValueActor, Subsequence})
 WRAPPERS = frozenset({TensorDictModule, SafeModule, ValueOperator, Actor})
 
 

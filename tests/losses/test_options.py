@@ -325,6 +325,16 @@ def test_a_state_dict_with_a_shared_trunk_loads(separate_losses):
     assert_train_alike(ours, theirs, make_batch("SACLoss"))
 
 
+@pytest.mark.parametrize("name", ACTOR_CRITIC)
+def test_subsequences_as_the_actor_and_the_critic(name):
+    def edit(networks):
+        actor, critic = networks
+        actor = rlnb.select_subsequence(actor, out_keys=["action"])
+        return [actor, rlnb.select_subsequence(TensorDictSequential(critic))]
+
+    check(name, edit=edit, **{"target_entropy": -1.0} if name in SOFT else {})
+
+
 def test_torchrls_operator_for_a_shared_trunk():
     def edit(networks):
         trunk = TensorDictModule(nn.Linear(OBS, OBS), ["observation"], ["hidden"])
