@@ -48,6 +48,11 @@ def _attempt(kind: type["LeanUpdate"], method: str, loss: Any, batch: TensorDict
     try:
         update = kind(loss, batch)
     except NotLean:
+        if method != "actor_loss" and type(batch) is TensorDict and "next" not in batch:
+            raise KeyError(
+                f"The batch has {list(batch.keys())} but no 'next'. Pass whole transitions, as a "
+                "collector yields them."
+            ) from None
         return NotImplemented
     return getattr(update, method)()
 

@@ -621,3 +621,21 @@ class TestBadInput:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert isinstance(loss(make_batch("DQNLoss")), TensorDict)
+
+
+@pytest.mark.parametrize("name", LEAN)
+def test_autocast_agrees_to_its_precision(name):
+    outputs = []
+    for loss in pair(name):
+        torch.manual_seed(0)
+        with torch.autocast("cpu"):
+            outputs.append(loss(make_batch(name)).to_dict())
+    torch.testing.assert_close(*outputs, atol=0.02, rtol=0.02, check_dtype=False)
+
+
+@pytest.mark.parametrize("name", LEAN)
+def test_only_the_actors_loss_can_do_without_next(name):
+    loss, batch = build(rlnb, name), make_batch(name).exclude("next")
+    with pytest.raises(KeyError, match="no 'next'"):
+        loss(batch)
+    assert name == "DQNLoss" or loss.actor_loss(batch)[0].isfinite().all()
