@@ -29,22 +29,24 @@ def require_agreement(expected: Any, actual: Any, check: Check | None = None) ->
         verdict = check(expected, actual)
     except AssertionError as error:
         raise Disagreement(str(error) or "the check failed") from error
+    if hasattr(verdict, "all"):  # an element-wise check, such as torch.isclose
+        verdict = verdict.all()
     if verdict is not None and not verdict:
         raise Disagreement("the check returned False")
 
 
 def snapshot(value: Any) -> Any:
     """Copy a result, so that a later call that writes to the same buffers cannot alter it."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if is_tensor_collection(value):
+    if isinstance(value, torch.Tensor) or is_tensor_collection(value):
         return value.clone()
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, Mapping):
         return {key: snapshot(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [snapshot(entry) for entry in value]
+        # A user's check may read a named tuple's fields.
+        rebuild = getattr(value, "_make", type(value))
+        return rebuild([snapshot(entry) for entry in value])
     return value
 
 
@@ -64,7 +66,13 @@ def _compare(expected: Any, actual: Any, path: str) -> None:
         _compare(expected.tolist(), actual.tolist(), path)
     else:
         _require_equal(type(expected).__name__, type(actual).__name__, f"the type of {path}")
-        _require_equal(expected, actual, path)
+        try:
+            _require_equal(expected, actual, path)
+        except (RuntimeError, ValueError) as error:  # `!=` met a tensor or an array inside
+            raise TypeError(
+                f"Cannot compare {path}, of type {type(expected).__name__}. Return its tensors "
+                "in a dict, or pass check=f(expected, actual)."
+            ) from error
 
 
 def _compare_tensordicts(expected: Any, actual: Any, path: str) -> None:

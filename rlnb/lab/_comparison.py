@@ -157,8 +157,8 @@ def compare(
         baseline: The name to measure against, or several, of which the fastest is used. The
             default is the names that start with "torchrl", or else the first.
         check: True compares tensors, TensorDicts, arrays and containers of them. A function
-            `check(expected, actual)` may raise `AssertionError` or return False. Each candidate's
-            first call is the one checked, and all start from the same random state.
+            `check(expected, actual)` gets copies of those, and may raise `AssertionError` or return
+            False. Each candidate's first call is checked, and all start from one random state.
         seconds: About how long to spend on timing. Slow calls take longer: seven rounds at least.
         rounds: A fixed number of rounds. Fewer than six give no interval.
         threads: The number of torch threads for this comparison alone.
@@ -217,7 +217,7 @@ def _first_results(
                 result = candidate.prepare()()
                 if check and candidate.check:
                     result = candidate.result(result) if candidate.result else result
-                    results[name] = snapshot(result) if check is True else result
+                    results[name] = snapshot(result)
         except Exception as error:
             errors[name] = error
     return results, errors

@@ -1,5 +1,6 @@
 """Timing candidates in interleaved rounds."""
 
+import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -75,14 +76,23 @@ def _time_calls(run: Callable[[], Any], calls: int) -> float:
 
 
 def _warm_up(candidate: Candidate, seconds: float) -> float:
-    """Call in doubling blocks until one lasts `seconds`. Return a call's cost, with its set-up."""
-    calls = 1
-    while True:
+    """Call in doubling blocks until they last `seconds`. Return a call's cost, with its set-up."""
+
+    def lasting(calls: int) -> float:
         started = perf_counter()
         time_block(candidate, calls)
-        elapsed = perf_counter() - started
+        return perf_counter() - started
+
+    # An interruption here would give this candidate shorter blocks than its rivals in every round,
+    # a bias that no interval reveals. So a long block is timed twice, and the best reading counts.
+    calls, best = 1, math.inf
+    while True:
+        elapsed = lasting(calls)
         if elapsed >= seconds:
-            return elapsed / calls
+            elapsed = min(elapsed, lasting(calls))
+        best = min(best, elapsed / calls)
+        if elapsed >= seconds:
+            return max(best, seconds / calls)  # `best` may miss work that only some calls do
         calls *= 2
 
 

@@ -1,6 +1,9 @@
 import json
 import math
 import random
+from collections import namedtuple
+from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,6 +56,23 @@ def test_slow_first_calls_and_set_up_are_off_the_clock(clock):
     assert [*result.times["cold"], *result.times["prepared"]] == pytest.approx([0.01] * 14)
 
 
+@pytest.mark.parametrize("interrupted_call", [1, 2, 5])
+def test_an_interruption_in_the_warm_up_does_not_bias_the_rounds(
+    clock, monkeypatch, interrupted_call
+):
+    monkeypatch.setattr(_timing, "synchronise", clock.taking(1e-5))  # each block's fixed cost
+    costs = iter([1e-5] * interrupted_call + [0.01])
+    unlucky = clock.taking(lambda: next(costs, 1e-5))
+    result = rlnb.compare({"a": clock.taking(1e-5), "b": unlucky}, seconds=0.1)
+    assert result.speedup("b") == pytest.approx(1)
+
+
+def test_a_call_that_is_slow_only_now_and_then_keeps_to_its_time(clock):
+    costs = cycle([1e-7] * 9 + [0.01])
+    rlnb.compare({"a": clock.taking(lambda: next(costs))}, seconds=0.3)
+    assert clock.now < 1
+
+
 def test_queued_work_is_waited_for(clock, monkeypatch):
     queue = []
 
@@ -72,10 +92,32 @@ def test_a_disagreement_stops_the_comparison_before_timing():
     assert calls == [1]
 
 
-def test_candidates_that_share_a_buffer_are_still_told_apart():
+@pytest.mark.parametrize("check", [True, torch.testing.assert_close, torch.isclose])
+def test_candidates_that_share_a_buffer_are_still_told_apart(check):
     buffer = torch.zeros(2)
     with pytest.raises(Disagreement):
-        rlnb.compare({"a": lambda: buffer.fill_(1), "b": lambda: buffer.fill_(2)})
+        rlnb.compare({"a": lambda: buffer.fill_(1), "b": lambda: buffer.fill_(2)}, check=check)
+
+
+def test_a_check_gets_named_tuples_and_can_differentiate(clock):
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    pair = namedtuple("Pair", ["best", "shape"])
+
+    def check(expected, actual):
+        (gradient,) = torch.autograd.grad(actual.best.values, x)
+        assert (gradient.tolist(), actual.shape.numel()) == ([0, 1], 2)
+        return torch.isclose(expected.best.values, actual.best.values)
+
+    call = clock.taking(0.1, pair(x.max(0), x.shape))
+    assert rlnb.compare({"a": call, "b": call}, check=check).agreed == ["a", "b"]
+
+
+def test_a_result_that_cannot_be_compared_is_named():
+    def call():
+        return [SimpleNamespace(x=torch.zeros(2))]
+
+    with pytest.raises(TypeError, match=r"result\[0\], of type SimpleNamespace.*check="):
+        rlnb.compare({"a": call, "b": call})
 
 
 def test_state_is_checked_through_result():
