@@ -35,7 +35,7 @@ def with_variable_dim(spec: Any, value: Tensor) -> Tensor:
 
 def _fault(spec: Any, value: Any) -> str | None:
     if not isinstance(value, Tensor):
-        return f"It is a {type(value).__name__}. spec.encode(value) makes a tensor."
+        return f"Its type is {type(value).__name__}. spec.encode(value) makes a tensor."
     if value.dtype != spec.dtype:
         return f"Its dtype is {value.dtype}; convert it to {spec.dtype}."
     if isinstance(spec, MultiCategorical):

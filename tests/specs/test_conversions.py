@@ -196,7 +196,7 @@ class TestChecks:
             (Bounded(0, 1, (1,)), T([float("nan")]), "nan at"),
             (Bounded(0, 1, (2,)), T([0.5] * 3), r"must end in \(2,\)"),
             (Unbounded(1), T([1]), "convert it to torch.float32"),
-            (Unbounded(1), [1.0], "It is a list"),
+            (Unbounded(1), [1.0], "Its type is list"),
             (Categorical(3, dtype=torch.float32), T(0.5), "not one of"),
             (Categorical(3, mask=flags("110")), T([0, 2]), r"2 at \[1\] is forbidden"),
             (Categorical(3, mask=flags("110")), T(9), "not one of"),
