@@ -61,7 +61,7 @@ def one_at_a_time(task: Task) -> Comparison:
         name: training(task, TECHNIQUES[:count], updates=4)
         for count, name in enumerate(["torchrl", *TECHNIQUES])
     }
-    return rlnb.compare(steps, check=same_outcome, title=task.title)
+    return rlnb.compare(steps, check=same_outcome, seconds=0.7, title=task.title)
 
 
 def profiler_overhead(use: Collection[str], seconds: float) -> Comparison:

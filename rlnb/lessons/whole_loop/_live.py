@@ -43,7 +43,7 @@ class LiveCurves:
                 for contender in CONTENDERS:
                     self.status.value = escape(f"Training {task.title} with {contender}…")
                     earlier = self.curves
-                    for curve in learn(run, contender, self.seed.value, 20 if times else 8):
+                    for curve in learn(run, contender, self.seed.value, 20 if times else 7):
                         self.curves = [*earlier, curve]
                         if (started := perf_counter()) >= next_drawing:
                             self._draw()

@@ -15,7 +15,7 @@ from torchrl.objectives import LossModule
 
 import rlnb
 from rlnb.lab.profiler import PHASES
-from rlnb.lessons.whole_loop._agent import TECHNIQUES, backward, make_agent
+from rlnb.lessons.whole_loop._agent import TECHNIQUES, make_agent
 from rlnb.lessons.whole_loop._tasks import TASKS
 from tests.lab.profiler.loop import DELAY, Plant, delay, make_loop
 
@@ -115,41 +115,45 @@ def test_a_loss_in_an_optimizers_closure_is_the_loss():
     assert_holds_the_delay(p, "loss overhead")
 
 
-def after_a_delay(function, wait):
-    def slow(*arguments, **options):
-        wait()
-        return function(*arguments, **options)
+class PlantInKernel(torch.overrides.TorchFunctionMode):
+    def __init__(self, kernel, plant):
+        super().__init__()
+        self.kernel, self.plant = kernel, plant
 
-    return slow
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.plant("kernel" if function is self.kernel else None)
+        return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("use", [(), TECHNIQUES], ids=["torchrl", "rlnb"])
+# The profiler knows rlnb's functions by name, so these two also notice one that has moved.
+both_libraries = pytest.mark.parametrize("use", [(), TECHNIQUES], ids=["torchrl", "rlnb"])
+
+
+@both_libraries
 @pytest.mark.parametrize(
-    ("task", "owner", "name", "phase"),
+    ("task", "kernel", "phase"),
     [
-        ("dqn", CartPoleEnv, "step", "env"),
-        ("dqn", torch.nn.functional, "linear", "policy"),
-        ("dqn", torch.nn.functional, "linear", "loss layers"),
-        ("recurrent", torch, "lstm", "loss layers"),
+        ("dqn", torch.nn.functional.linear, "policy"),
+        ("dqn", torch.nn.functional.linear, "loss layers"),
+        ("recurrent", torch.lstm, "loss layers"),
     ],
 )
-def test_the_same_work_has_the_same_phase_in_both_libraries(
-    use, task, owner, name, phase, monkeypatch
-):
-    """The profiler knows rlnb's functions by name, so this also notices one that has moved."""
+def test_a_kernel_has_the_same_phase_in_both_libraries(use, phase, task, kernel):
     agent, plant = make_agent(replace(TASKS[task], random_frames=0), use), Plant()
     batch = next(agent.batches)
-    if name == "lstm" and not use:
-        owner = torch._VF  # where nn.LSTM finds the kernel
-    slow = after_a_delay(getattr(owner, name), lambda: plant(phase))
-    monkeypatch.setattr(owner, name, slow)
-    with rlnb.profile() as p:
-        plant.phase, plant.profile = phase, p
-        if phase in ("env", "policy"):
-            next(agent.batches)
-        else:
-            backward(agent.loss(batch))
+    with rlnb.profile() as p, PlantInKernel(kernel, plant):
+        plant.phase, plant.profile = "kernel", p
+        next(agent.batches) if phase == "policy" else agent.loss(batch)
     assert_holds_the_delay(p, phase)
+
+
+@both_libraries
+def test_gymnasium_is_the_env_in_both_libraries(use, monkeypatch):
+    agent, step = make_agent(TASKS["dqn"], use), CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", lambda env, action: delay(p) or step(env, action))
+    with rlnb.profile() as p:
+        next(agent.batches)
+    assert_holds_the_delay(p, "env")
 
 
 def test_a_full_garbage_collection_is_not_charged_to_the_phase_that_it_hits(method):
