@@ -14,7 +14,8 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, skip_existing
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn import Linear, Sequential
+from torch.nn.functional import linear
 from torch.nn.modules import module as torch_module
 from torchrl.modules import MLP, Actor, SafeModule, ValueOperator
 
@@ -38,6 +39,7 @@ __all__ = [
 WRAPPERS = frozenset({TensorDictModule, SafeModule, Actor, ValueOperator})
 
 _MODULE_CALL = nn.Module.__call__
+_IN_PLACE = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -145,14 +147,19 @@ def run_layer(layer: Any, x: Any) -> Any:
     kind = type(layer)
     if kind.__call__ is not _MODULE_CALL or has_hooks(layer):
         return layer(x)
-    if kind is nn.Linear:
-        own = layer._parameters
-        if "weight" in own and "bias" in own:  # not while tensordict has swapped others in
-            return functional.linear(x, own["weight"], own["bias"])
-    elif kind is nn.Tanh:
-        return torch.tanh(x)
-    elif kind is nn.Sequential or (kind is MLP and type(layer.out_features) is int):
-        for child in layer._modules.values():
-            x = run_layer(child, x)
-        return x
-    return layer.forward(x)
+    is_chain = kind is Sequential or (kind is MLP and type(layer.out_features) is int)
+    if not is_chain and kind is not Linear:
+        return layer.forward(x)
+    is_fresh = False  # whether x was made here, so that nobody else holds it
+    for child in layer._modules.values() if is_chain else (layer,):
+        kind = type(child)
+        if kind is Linear and not has_hooks(child):
+            own = child._parameters
+            # They are not there while tensordict has swapped others in.
+            is_fresh = "weight" in own and "bias" in own
+            x = linear(x, own["weight"], own["bias"]) if is_fresh else child.forward(x)
+        elif is_fresh and kind in _IN_PLACE and type(x) is Tensor and not has_hooks(child):
+            x, is_fresh = _IN_PLACE[kind](x), False
+        else:
+            x, is_fresh = run_layer(child, x), False
+    return x

@@ -19,7 +19,8 @@ Step = Callable[[TensorDictBase], TensorDictBase]
 
 # The methods that each shortcut stands in for. An env that replaces one of them keeps its own.
 STEP_METHODS = ("step", "_step_proc_data", "_assert_tensordict_shape")
-MDP_METHODS = ("step_and_maybe_reset", "_step_and_maybe_reset", "maybe_reset", "any_done")
+MDP_METHODS = ("step_and_maybe_reset", "_step_and_maybe_reset")
+RULE_METHODS = ("maybe_reset", "any_done")
 RESET_METHODS = ("reset", "_reset_proc_data", "_reset_check_done", "_resolve_set_state")
 GYM_METHODS = ("_step", "read_action", "read_done", "read_obs", "read_reward")
 TRANSFORM_METHODS = ("_step", "_call", "inv", "_inv_call")

@@ -39,7 +39,7 @@ class Advance:
         self.spent = {"next", *self.reward_keys}
         self.is_flat = all(type(key) is str for key in self.spent)
 
-    def __call__(self, stepped: TensorDictBase) -> TensorDictBase:
+    def successor(self, stepped: TensorDictBase) -> TensorDictBase:
         if self.own is not None:
             return self.own(stepped)
         following = self._merge_flat(stepped) if self.is_flat else None

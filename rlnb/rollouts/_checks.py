@@ -17,6 +17,7 @@ from torchrl.envs import EnvBase, ParallelEnv, TransformedEnv
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import entries_of, is_plain_stack
+from rlnb._internals.specs import specs_of
 
 
 def check_env(env: object) -> None:
@@ -56,10 +57,10 @@ def _leaves(spec: Any, data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[
     elif type(spec) is Composite:
         if data is None or type(data) is TensorDict:
             entries = {} if data is None else entries_of(data)
-            for name, part in spec.items():
+            for name, part in specs_of(spec).items():
                 yield from _leaves(part, entries.get(name), (*path, name))
     elif isinstance(spec, TensorSpec) and not isinstance(spec, (Composite, NonTensor)):
-        yield unravel_key(path), spec, data
+        yield (path[0] if len(path) == 1 else path), spec, data
 
 
 def _check_shape(author: str, key: Any, spec: TensorSpec, value: Any, leading: Size) -> None:

@@ -104,6 +104,15 @@ class Collection:
     def __iter__(self) -> "Collection":
         return self
 
+    def __len__(self) -> int:
+        """How many batches it yields from start to end."""
+        if self.total_frames < 0:
+            raise TypeError("A collection without end has no length. Pass total_frames.")
+        return -(-self.total_frames // self._frames_per_batch)
+
+    def __bool__(self) -> bool:
+        return True  # Python would otherwise ask for the length
+
     @torch.compiler.disable
     def __next__(self) -> TensorDictBase:
         if 0 <= self.total_frames <= self.frames:
@@ -131,7 +140,7 @@ class Collection:
         for _ in range(self._steps):
             row, data, ended = engine.step(act(data), resets=True)
             recorder.append(row)
-            if ended or engine.delegates:
+            if ended or engine.delegates or engine.has_reset_rule:
                 self._renumber(data, row)
         batch = conform(recorder.result(), self._layout)
         self._data = data

@@ -34,7 +34,7 @@ class ShapeCheck:
         self.specs = specs
         self.expected: dict[torch.Size, list[tuple[Any, torch.Size]]] = {}
 
-    def __call__(self, data: TensorDictBase) -> bool:
+    def passes(self, data: TensorDictBase) -> bool:
         if type(data) is not TensorDict:
             return False
         batch_size, entries = batch_size_of(data), entries_of(data)
@@ -87,11 +87,13 @@ class DirectStep:
         self.steps = [lean or own for lean, own in zip(plan.lean, self.own_steps, strict=True)]
         # Gymnasium steps and lean transforms leave their input alone and return the right shapes.
         self.is_well_formed = plan.uses_gym and plan.is_lean
-        self.has_rewards = ShapeCheck(env.full_reward_spec)
-        self.is_complete = ShapeCheck(env.full_reward_spec, env.full_done_spec)
-        self.has_inner_flags = ShapeCheck(plan.inner.full_done_spec)
+        if not self.is_well_formed:
+            rewards = env.full_reward_spec
+            self.has_rewards = ShapeCheck(rewards).passes
+            self.is_complete = ShapeCheck(rewards, env.full_done_spec).passes
+            self.has_inner_flags = ShapeCheck(plan.inner.full_done_spec).passes
 
-    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+    def step(self, data: TensorDictBase) -> TensorDictBase:
         if type(data) is not TensorDict:
             return self.env.step(data)
         entries = entries_of(data)

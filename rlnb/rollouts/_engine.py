@@ -5,6 +5,7 @@ to the next step, and holds the very tensors that they made. Each step also leav
 that only the record sees.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,18 +53,16 @@ class Engine:
         plan = plan_for(env)
         self.env, self.policy, self.casts = env, policy, casts
         self.transforms = private.transforms_of(env)
-        self.act_at_random = random_policy(env)
         self.policy_device = _device_of_policy(policy) if casts else None
-        self.delegates = plan.delegates
+        self.delegates, self.has_reset_rule = plan.delegates, plan.has_reset_rule
         self.transition, self.constant = env.step, None
         if plan.is_direct:
             # A flag can be shared only if nobody who might write to it is handed the data.
             declares_keys = policy is None or isinstance(policy, TensorDictModuleBase)
-            self.transition = DirectStep(env, plan, declares_keys and not is_watched)
-            self.constant = self.transition.constant
+            direct = DirectStep(env, plan, declares_keys and not is_watched)
+            self.transition, self.constant = direct.step, direct.constant
         self.hook = private.post_step_hook(env)
-        self.advance = Advance(env)
-        self.reset_finished = Reset(env)
+        self.advance = Advance(env).successor
         self.steps = 0
 
         self.done_keys = env.done_keys
@@ -71,6 +70,15 @@ class Engine:
         self.blanks: dict[Any, Tensor] = {}  # an unset flag for each key
         self.outcomes: Copies = {}  # the copies of the last step's outcome
         self.is_watched, self.device = is_watched, env.device
+
+    # A short rollout may need neither of these, so they are planned at first use.
+    @cached_property
+    def act_at_random(self) -> Policy:
+        return random_policy(self.env)
+
+    @cached_property
+    def reset_finished(self) -> Reset:
+        return Reset(self.env)
 
     def act(self, data: TensorDictBase) -> TensorDictBase:
         """Add the policy's action to ``data``."""
@@ -116,8 +124,8 @@ class Engine:
         if self.is_watched or delegates:
             self.outcomes = {}  # other code may change them before the next step
 
-        if ended and resets and not delegates:
-            following = self.reset_finished(following)
+        if resets and not delegates and (ended or self.has_reset_rule):
+            following, self.outcomes = self.reset_finished(following), {}
         return row, following, ended
 
     def _step_and_advance(

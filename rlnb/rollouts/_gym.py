@@ -5,6 +5,7 @@ changes during a rollout.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torchrl.envs import GymWrapper
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import entries_of, new_tensordict
+from rlnb._internals.specs import specs_of
 
 _NO_BATCH = torch.Size()
 
@@ -38,11 +40,16 @@ def _action_reader(env: GymWrapper) -> Callable[[Tensor], Any]:
     return env.read_action
 
 
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
 def _encoder(spec: TensorSpec) -> Callable[[Any], Tensor]:
     """From what Gymnasium returns to a tensor of ``spec``. It may share the env's memory."""
     if not _is_box(spec):
         return lambda value: spec.encode(value, ignore_device=True)
-    shape, dtype = tuple(spec.shape), torch.empty(0, dtype=spec.dtype).numpy().dtype
+    shape, dtype = tuple(spec.shape), _numpy_dtype(spec.dtype)
 
     def encode(value: Any) -> Tensor:
         if type(value) is np.ndarray:
@@ -71,8 +78,9 @@ class GymStep:
         self.device = env.device
         self.action_key = env.action_key
         self.read_action = _action_reader(env)
-        self.encode_reward = _encoder(env.reward_spec)
-        self.encoders = {key: _encoder(spec) for key, spec in env.observation_spec.items()}
+        self.encode_reward = _encoder(specs_of(env.full_reward_spec)["reward"])
+        observations = specs_of(env.full_observation_spec)
+        self.encoders = {key: _encoder(spec) for key, spec in observations.items()}
         self.first_key = next(iter(self.encoders))
         self.constant = torch.zeros(1, dtype=torch.bool, device="cpu") if share_flags else None
 

@@ -22,6 +22,7 @@ from torchrl.envs import (
 )
 
 from rlnb._internals import rollouts as private
+from rlnb._internals.specs import specs_of
 from rlnb.rollouts._checks import check_env, check_policy
 from rlnb.rollouts._policy import describe_policy
 from rlnb.rollouts._transforms import TransformStep, lean_step
@@ -35,6 +36,7 @@ class Plan:
     is_direct: bool = False  # whether `env.step` is bypassed
     uses_gym: bool = False  # whether the Gymnasium wrapper is bypassed too
     delegates: bool = False  # whether the env's own `step_and_maybe_reset` must be called
+    has_reset_rule: bool = False  # whether its `maybe_reset` must be asked, whatever the flags
     transforms: tuple[Transform, ...] = ()
     lean: list[TransformStep | None] = field(default_factory=list)  # one for each transform
     inverses: list[Transform] = field(default_factory=list)  # in the order in which they run
@@ -65,6 +67,9 @@ def plan_for(env: EnvBase) -> Plan:
         obstacle = _gym_obstacle(plan.inner, plan.transforms)
         plan.uses_gym = obstacle is None
         plan.reasons.insert(0, obstacle or "the Gymnasium env is stepped without its wrapper")
+    if not plan.delegates and (method := private.overridden(env, EnvBase, private.RULE_METHODS)):
+        plan.has_reset_rule = True
+        plan.reasons.append(f"{name} has its own {method}, which is asked after every step")
     return plan
 
 
@@ -132,8 +137,10 @@ def _gym_obstacle(env: EnvBase, transforms: tuple[Transform, ...]) -> str | None
 
 
 def _is_flat(spec: Composite, but: str | None = None) -> bool:
-    parts = (part for key, part in spec.items() if key != but)
-    return not any(isinstance(part, (Composite, NonTensor)) for part in parts)
+    return type(spec) is Composite and not any(
+        key != but and isinstance(part, (Composite, NonTensor))
+        for key, part in specs_of(spec).items()
+    )
 
 
 @dataclass(frozen=True)

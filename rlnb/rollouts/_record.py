@@ -15,31 +15,32 @@ from rlnb._internals.containers import (
     new_stack,
     new_tensordict,
 )
+from rlnb.rollouts._columns import is_large, stack_column
 
 # A small tensor's Python object is many times the size of its data, so long records are packed.
 CHUNK_STEPS = 512
 
 
-def stack(rows: list[Any], dim: int, dense: bool) -> Any:
+def stack(rows: list[Any], dim: int, dense: bool, is_private: bool) -> Any:
     """Stack ``rows`` on a new dimension named "time". The list may be emptied.
 
     Rows that differ in keys or shapes give a lazy stack, or an error if ``dense``.
     """
-    first, columns = rows[0], _columns(rows, dim)
+    first, columns = rows[0], _columns(rows, dim, is_private)
     if columns is None:
-        return _stack_irregular(rows, dim, dense)
+        return _stack_irregular(rows, dim, dense, is_private)
     batch_size = batch_size_of(first)
     names = names_of(first) or [None] * len(batch_size)
     batch_size = torch.Size((*batch_size[:dim], len(rows), *batch_size[dim:]))
     rows.clear()  # frees what has been stacked, which keeps the peak low
     for key, column in columns.items():
         if type(column) is list:
-            columns[key] = stack(column, dim, dense)
+            columns[key] = stack(column, dim, dense, is_private)
     names = [*names[:dim], "time", *names[dim:]]
     return new_tensordict(columns, batch_size, device_of(first), names)
 
 
-def _columns(rows: list[Any], dim: int) -> dict[str, Any] | None:
+def _columns(rows: list[Any], dim: int, is_private: bool) -> dict[str, Any] | None:
     """Each key's tensors stacked, or its groups in a list; None if the rows differ in layout."""
     first = rows[0]
     if type(first) is not TensorDict:
@@ -59,7 +60,7 @@ def _columns(rows: list[Any], dim: int) -> dict[str, Any] | None:
             if isinstance(model, Tensor):
                 if model.is_nested:
                     return None
-                columns[key] = torch.stack(column, dim)
+                columns[key] = stack_column(column, dim, is_private)
             elif len({value.batch_size for value in column}) > 1:
                 return None
     except (KeyError, RuntimeError):  # a key is missing, or shapes differ
@@ -67,7 +68,7 @@ def _columns(rows: list[Any], dim: int) -> dict[str, Any] | None:
     return columns
 
 
-def _stack_irregular(rows: list[Any], dim: int, dense: bool) -> Any:
+def _stack_irregular(rows: list[Any], dim: int, dense: bool, is_private: bool) -> Any:
     first = rows[0]
     if all(is_plain_stack(row) and row.batch_size == first.batch_size for row in rows) and all(
         row.stack_dim == first.stack_dim for row in rows
@@ -75,7 +76,8 @@ def _stack_irregular(rows: list[Any], dim: int, dense: bool) -> Any:
         # Members that differ from each other, as agents may, are each regular over time.
         before = dim <= first.stack_dim
         histories = zip(*(row.tensordicts for row in rows), strict=True)
-        members = [stack(list(each), dim if before else dim - 1, dense) for each in histories]
+        inner = dim if before else dim - 1
+        members = [stack(list(each), inner, dense, is_private) for each in histories]
         return new_stack(members, first.stack_dim + before)
     try:
         result: Any = (torch.stack if dense else LazyStackedTensorDict.maybe_dense_stack)(rows, dim)
@@ -103,6 +105,11 @@ def _layout(chunk: Any, dim: int) -> Any:
     return None if None in layouts.values() else (shape, layouts)
 
 
+def _is_worth_packing(row: Any, dim: int) -> bool:
+    """Not if it holds a large tensor: joining the chunks would be one more copy of it."""
+    return _layout(row, dim) is not None and not any(map(is_large, row.values(True, True)))
+
+
 def _concatenate(chunks: list[Any], dim: int) -> Any:
     """Join chunks of one layout, emptying them key by key."""
     first = chunks[0]
@@ -118,23 +125,29 @@ def _concatenate(chunks: list[Any], dim: int) -> Any:
 
 
 class Recorder:
-    """Gathers steps, and returns them as one TensorDict whose last dimension is "time"."""
+    """Gathers steps, and returns them as one TensorDict whose last dimension is "time".
 
-    def __init__(self, dim: int, dense: bool = False) -> None:
+    Args:
+        dense: raise if the steps differ in keys or shapes.
+        is_watched: whether other code, such as a callback, is handed the rows.
+    """
+
+    def __init__(self, dim: int, dense: bool = False, is_watched: bool = False) -> None:
         self.dim = dim
         self.dense = dense
+        self.is_watched = is_watched
         self.rows: list[TensorDictBase] = []
         self.chunks: list[TensorDictBase] = []
 
     def append(self, row: TensorDictBase) -> None:
         # Packing waits for the next row, because a callback may still edit the newest.
-        if len(self.rows) == CHUNK_STEPS and _layout(self.rows[0], self.dim) is not None:
-            self.chunks.append(stack(self.rows, self.dim, self.dense))
+        if len(self.rows) == CHUNK_STEPS and _is_worth_packing(self.rows[0], self.dim):
+            self.chunks.append(self._stack(self.rows))
             self.rows = []
         self.rows.append(row)
 
     def result(self) -> TensorDictBase:
-        last = stack(self.rows, self.dim, self.dense)
+        last = self._stack(self.rows)
         if not self.chunks:
             return last
         chunks = [*self.chunks, last]
@@ -142,4 +155,7 @@ class Recorder:
         if layout is not None and all(_layout(chunk, self.dim) == layout for chunk in chunks):
             return _concatenate(chunks, self.dim)
         rows = [row for chunk in chunks for row in chunk.unbind(self.dim)]
-        return stack(rows, self.dim, self.dense)
+        return self._stack(rows)
+
+    def _stack(self, rows: list[Any]) -> Any:
+        return stack(rows, self.dim, self.dense, is_private=not self.is_watched)

@@ -20,12 +20,12 @@ class Reset:
     def __init__(self, env: EnvBase) -> None:
         self.env = env
         self.done_keys = env.done_keys
-        self.has_flags = ShapeCheck(env.full_done_spec)
+        self.has_flags = ShapeCheck(env.full_done_spec).passes
         base = TransformedEnv if type(env) is TransformedEnv else EnvBase
         self.is_lean = (
             all(type(key) is str for key in self.done_keys)
             and {"done", "terminated"} <= set(self.done_keys)
-            and not private.overridden(env, base, private.RESET_METHODS)
+            and not private.overridden(env, base, private.RESET_METHODS + private.RULE_METHODS)
         )
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:

@@ -98,7 +98,7 @@ def rollout(
         data = env.reset(data, set_state=set_state) if auto_reset else env.maybe_reset(data)
         _checks.warn_of_lost_memory(policy, data)
         engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=callback is not None)
-        recorder = Recorder(data.ndim, dense=return_contiguous)
+        recorder = Recorder(data.ndim, return_contiguous, engine.is_watched)
         for row in loop(engine, copy_containers(data), max_steps, callback):
             recorder.append(row if device is None else move(row, device))
     except BaseException as error:

@@ -84,6 +84,19 @@ def test_writes_are_checked(key):
         private.put(data.lock_(), key, torch.zeros(2))
 
 
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_an_activation_overwrites_only_what_nobody_else_holds(activation):
+    network = nn.Sequential(activation(), *MLP(3, 2, 3, 4, activation_class=activation))
+    seen, x = [], torch.randn(5, 3)
+    network[3].register_forward_hook(lambda _, __, out: seen.append((out, out.clone())))
+    original, results = x.clone(), []
+    for y in (network(x), private.run_layer(network, x)):
+        results.append((y, torch.autograd.grad(y.square().sum(), list(network.parameters()))))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert torch.equal(x, original)
+    assert len(seen) == 2 and all(torch.equal(*pair) for pair in seen)
+
+
 def test_a_perceptron_runs_without_its_forward_methods(monkeypatch):
     network, x = MLP(3, 2, num_cells=[4]), torch.randn(5, 3)
     expected = network(x)

@@ -22,6 +22,7 @@ from tests.rollouts.support import Count, Team, Walk, mlp_policy, pendulum, sac_
     ("base", "names"),
     [
         (EnvBase, private.STEP_METHODS + private.MDP_METHODS + private.RESET_METHODS),
+        (EnvBase, private.RULE_METHODS),
         (GymWrapper, private.GYM_METHODS),
         (Transform, private.TRANSFORM_METHODS),
         (ParallelEnv, ["_terminate_and_join_workers", "_cleanup_failed_worker_startup"]),

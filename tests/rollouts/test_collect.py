@@ -152,3 +152,18 @@ def test_a_step_limit_changed_later_holds():
     assert not next(batches)["next", "truncated"].any()
     env.transform.max_steps = 3
     assert next(batches)["next", "truncated"].flatten().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("frames", "total", "length"), [(2, 4, 2), (2, 5, 3), (3, 8, 2), (2, 0, 0)]
+)
+def test_the_length_is_the_number_of_batches(frames, total, length):
+    batches = rlnb.collect(Walk([3, 3]), frames_per_batch=frames, total_frames=total)
+    assert len(batches) == sum(1 for _ in batches) == length
+
+
+def test_a_collection_without_end_has_no_length():
+    batches = rlnb.collect(Walk(), frames_per_batch=2)
+    assert batches
+    with pytest.raises(TypeError, match="total_frames"):
+        len(batches)

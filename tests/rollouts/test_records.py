@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
 
 import rlnb
-from rlnb.rollouts import _record
+from rlnb.rollouts import _columns, _record
 from tests.rollouts.support import (
     Count,
     FreshGymCount,
@@ -58,6 +58,31 @@ def test_an_env_that_updates_in_place(make, around, run):
     assert counts(data["next", "observation"]) == [1, 2, 3, 4, 1, 2]
     assert counts(data["observation"]) == [0, 1, 2, 3, 0, 1]
     assert counts(data["next", "done"]) == [0, 0, 0, 1, 0, 0]
+
+
+class OwnRule(Count):
+    def maybe_reset(self, tensordict):
+        return self.reset() if tensordict["observation"] >= 3 else tensordict
+
+
+class OwnTest(Count):
+    def any_done(self, tensordict):
+        return bool(tensordict["observation"] >= 3)
+
+
+class ResetsThroughNumpy(Count):
+    def _reset(self, tensordict, **kwargs):
+        self.state.numpy()[0] = 0
+        return TensorDict(observation=self.state)
+
+
+@every_run
+@pytest.mark.parametrize("style", ["state", "array", "input", "container"])
+@pytest.mark.parametrize("kind", [OwnRule, OwnTest, partial(ResetsThroughNumpy, length=3)])
+def test_an_in_place_env_with_its_own_way_to_reset(kind, style, run):
+    data = run(kind(style), 6)
+    assert counts(data["next", "observation"]) == [1, 2, 3, 1, 2, 3]
+    assert counts(data["observation"]) == [0, 1, 2, 0, 1, 2]
 
 
 def test_torchrl_records_the_last_state_at_every_step():
@@ -169,6 +194,34 @@ def test_the_steps_of_a_lazy_result_share_no_flag():
 def test_long_records_are_packed_without_a_trace(name, steps, monkeypatch):
     monkeypatch.setattr(_record, "CHUNK_STEPS", 3)
     assert_rollouts_agree(ZOO[name], steps, break_when_any_done=False)
+
+
+@pytest.mark.parametrize("lengths", [40, 20, 7, [40, 50], [39, 50]], ids=str)
+def test_long_columns_of_flags(lengths):
+    data = assert_rollouts_agree(partial(Walk, lengths), 40, break_when_any_done=False)
+    assert all(leaf.is_contiguous() for leaf in data.values(True, True))
+
+
+@pytest.mark.parametrize("name", ["batch, lstm", "dynamic", "differing agents", "nested", "pixels"])
+def test_large_tensors_are_moved_without_a_trace(name, monkeypatch):
+    monkeypatch.setattr(_columns, "LARGE_BYTES", 1)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_rollouts_agree(ZOO[name], break_when_any_done=False)
+
+
+def test_a_tensor_that_a_callback_adds_is_left_alone():
+    mine = torch.zeros(_columns.LARGE_BYTES)
+    address = mine.data_ptr()
+
+    def policy(td):
+        return td.update({"action": torch.zeros(1), "mine": torch.ones_like(mine)})
+
+    data = rlnb.rollout(
+        Walk(), 3, policy, lambda _, row: row.set("mine", mine), break_when_any_done=False
+    )
+    assert counts(data["mine"]) == [0, 0, 1]
+    assert mine.data_ptr() == address
 
 
 def test_gradients_flow_through_the_env():

@@ -6,10 +6,12 @@ from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torchrl.envs import GymWrapper
 
 import rlnb
 from rlnb import lab
+from rlnb._internals.dispatch import TorchDispatchMode
 from rlnb.lessons.rollouts import Drift
 from rlnb.rollouts import _record
 from tests.rollouts.support import Count, GymCount, mlp_policy, pendulum
@@ -17,6 +19,36 @@ from tests.rollouts.support import Count, GymCount, mlp_policy, pendulum
 
 def live_tensors():
     return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most bytes of tensor storage that were alive after any one operation."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.untyped_storage().nbytes() > 4096:
+            storage = result.untyped_storage()
+            self.sizes = {ref: size for ref, size in self.sizes.items() if not ref.expired()}
+            self.sizes[StorageWeakRef(storage)] = storage.nbytes()
+            self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+@pytest.mark.parametrize("hazard", [0.0, 0.02])
+def test_large_observations_peak_at_two_copies_where_torchrl_has_three(hazard, monkeypatch):
+    monkeypatch.setattr(_record, "CHUNK_STEPS", 16)
+    steps, size, copies = 60, 4096, []
+    for roll in (rlnb.rollout, Drift.rollout):
+        torch.manual_seed(0)
+        with PeakBytes() as memory:
+            roll(Drift(2, size, hazard), steps, break_when_any_done=False)
+        copies.append(memory.peak / (steps * 2 * size * 4))
+    assert 2 <= copies[0] < 2.2
+    assert copies[1] >= 3
 
 
 def test_a_step_copies_only_the_action_the_observation_and_the_reward():

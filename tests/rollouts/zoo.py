@@ -145,6 +145,7 @@ GYMNASIUM = {
 }
 
 DIRECT = {
+    "own reset rule": with_policy(OwnRule, mlp_policy),
     "walk": with_policy(Walk, mlp_policy),
     "walk on the cpu": with_policy(partial(Walk, device="cpu"), mlp_policy),
     "batch": with_policy(batch, mlp_policy),
@@ -189,7 +190,6 @@ DIRECT = {
 GENERAL = {
     "type checks": with_policy(type_checked, mlp_policy),
     "own step": with_policy(OwnStep, mlp_policy),
-    "own reset rule": with_policy(OwnRule, mlp_policy),
     "native auto-reset": resetting_itself,
 }
 
