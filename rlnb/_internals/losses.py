@@ -8,7 +8,6 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import _select_action_value, _vmap_func
 
@@ -18,13 +17,9 @@ __all__ = [
     "ValuePair",
     "buffers_of",
     "builds_own_vmap",
-    "children_of",
     "copy_params",
     "current_alpha",
-    "distribution_body",
     "drop_caches",
-    "has_hooks",
-    "passes_tensors_plainly",
     "reduce_loss",
     "runs_every_step",
     "select_action_value",
@@ -61,11 +56,6 @@ def builds_own_vmap(loss: Any) -> bool:
     return not (inherits and loss._make_vmap.__module__.startswith("torchrl."))
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
-    """The live dict of children. Unlike ``children()``, it lists a repeated child every time."""
-    return module._modules
-
-
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -78,33 +68,6 @@ def slots_of(module: nn.Module, name: str) -> dict[str, Any]:
     return module._buffers if name in module._buffers else module.__dict__
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` does anything but run its class's ``forward``."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-        or "forward" in module.__dict__
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
-def passes_tensors_plainly(wrapper: Any) -> bool:
-    """Whether a ``TensorDictModule`` calls its module with one positional tensor per key."""
-    return (
-        wrapper._kwargs is None
-        and wrapper.method is None
-        and wrapper.inplace is True
-        and not wrapper.method_kwargs
-        and not wrapper._get_kwargs
-    )
-
-
 def runs_every_step(chain: Any) -> bool:
     """Whether a ``TensorDictSequential`` runs all of its modules and keeps all they write."""
     return (
@@ -112,11 +75,6 @@ def runs_every_step(chain: Any) -> bool:
         and not chain._select_before_return
         and chain.inplace in (None, True)
     )
-
-
-def distribution_body(actor: Any) -> nn.Module:
-    """The modules of a probabilistic sequence that come before its distribution."""
-    return actor._det_part
 
 
 def tree_entries(params: TensorDictBase) -> Any:

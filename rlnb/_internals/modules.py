@@ -23,6 +23,7 @@ __all__ = [
     "WRAPPERS",
     "children_of",
     "deterministic_part",
+    "has_any_hooks",
     "has_global_hooks",
     "has_hooks",
     "hides_outputs",
@@ -87,6 +88,11 @@ def has_global_hooks() -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def has_any_hooks(module: nn.Module) -> bool:
+    """Whether calling ``module`` does anything but run its class's ``forward``."""
+    return has_hooks(module) or has_global_hooks()
 
 
 def shortcuts_allowed() -> bool:

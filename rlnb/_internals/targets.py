@@ -9,7 +9,6 @@ from torch import nn
 
 __all__ = [
     "TORCHRL_STEP_HOOK",
-    "children_of",
     "fill_lazy_targets",
     "foreach_copy_",
     "foreach_lerp",
@@ -24,11 +23,6 @@ foreach_lerp_ = torch._foreach_lerp_
 
 # The method that a subclass of TorchRL's updaters overrides to change the rule.
 TORCHRL_STEP_HOOK = "_step"
-
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    """The live dict of sub-modules. Reading a loss's targets here raises no warning."""
-    return module._modules
 
 
 def registries_of(module: nn.Module) -> Iterable[dict[str, Any]]:

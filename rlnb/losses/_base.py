@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from rlnb._internals.losses import CastsAndLoads, children_of, copy_params, drop_caches
+from rlnb._internals.losses import CastsAndLoads, copy_params, drop_caches
+from rlnb._internals.modules import children_of
 from rlnb.losses._switch import general_path, unchanged
 from rlnb.losses.recurrent import Recurrence
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchrl.modules import MLP
 
-from rlnb._internals.losses import children_of, has_hooks
+from rlnb._internals.modules import children_of, has_any_hooks
 from rlnb.losses._weights import Weights
 
 # These have no weights and treat each row alone, so their own `forward` serves an ensemble too.
@@ -50,7 +50,7 @@ def run_layer(layer: Any, weights: Weights, *inputs: Tensor) -> Any:
 def is_known(layer: Any) -> bool:
     """Whether ``run_layer`` can stand in for a call of ``layer``: exact types, without hooks."""
     kind = type(layer)
-    if (kind not in RULES and kind not in WEIGHTLESS) or has_hooks(layer):
+    if (kind not in RULES and kind not in WEIGHTLESS) or has_any_hooks(layer):
         return False
     if kind is NormalParamExtractor:  # the user's own mapping may have weights
         return all(type(child) is biased_softplus for child in children_of(layer).values())

@@ -12,7 +12,7 @@ from torchrl.objectives import DiscreteSACLoss, DQNLoss, SACLoss, TD3Loss
 from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimator
 
 from rlnb._internals.containers import entries_of, new_like
-from rlnb._internals.losses import children_of
+from rlnb._internals.modules import children_of
 from rlnb.losses._base import derived_class
 from rlnb.losses._batches import find
 from rlnb.losses._estimators import NonFunctionalEstimator

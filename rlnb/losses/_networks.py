@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torchrl.modules import ConvNet, GRUModule, LSTMModule
 from torchrl.modules.models.utils import SquashDims
 
-from rlnb._internals.losses import children_of, has_hooks
+from rlnb._internals.modules import WRAPPERS, children_of, has_any_hooks
 from rlnb.losses._batches import find
 from rlnb.losses._layers import RULES, WEIGHTLESS
 from rlnb.losses._steps import (
     CHAINS,
     STEP_RULES,
-    WRAPPERS,
     Opaque,
     Values,
     only_passes_on,
@@ -173,7 +172,7 @@ def _reads_last_state(steps: list[Any]) -> bool:
 
 
 def _is_repeatable(part: nn.Module) -> bool:
-    if type(part) not in _REPEATABLE or has_hooks(part):
+    if type(part) not in _REPEATABLE or has_any_hooks(part):
         return False
     if "module" in vars(part):  # a plain function, which may do anything
         return False

@@ -18,7 +18,8 @@ from torchrl.modules import (
 from torchrl.objectives import distance_loss
 
 from rlnb._internals.containers import new_tensordict
-from rlnb._internals.losses import children_of, current_alpha, distribution_body
+from rlnb._internals.losses import current_alpha
+from rlnb._internals.modules import children_of, deterministic_part, members_of
 from rlnb.losses._batches import reduce, write
 from rlnb.losses._lean import LeanUpdate, require
 from rlnb.losses._networks import Network
@@ -49,10 +50,10 @@ class SoftActorCritic(LeanUpdate):
         self.require_estimator()
         actor = loss.actor_network
         require(type(actor) in _ACTORS and not actor.return_composite)
-        *_, self.head = children_of(children_of(actor)["module"]).values()
+        *_, self.head = members_of(actor).values()
         require(type(self.head) in _HEADS and not children_of(self.head))
         require(self.head.distribution_class is not CompositeDistribution)
-        self.actor = Network(distribution_body(actor), part_of=actor)
+        self.actor = Network(deterministic_part(actor), part_of=actor)
         self.head_keys = {key: unravel_key(key) for key in self.head.in_keys}
         groups = {key[0] for key in self.actor.module.out_keys if isinstance(key, tuple)}
         require(groups.isdisjoint(self.head_keys.values()))  # the head reads tensors, not a group

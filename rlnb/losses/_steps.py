@@ -8,23 +8,27 @@ from tensordict import NestedKey, TensorDict, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.modules import (
-    Actor,
     QValueActor,
     QValueModule,
-    SafeModule,
     SafeSequential,
     TanhModule,
-    ValueOperator,
 )
 
-from rlnb._internals.losses import children_of, has_hooks, passes_tensors_plainly, runs_every_step
+from rlnb._internals.losses import runs_every_step
+from rlnb._internals.modules import (
+    WRAPPERS,
+    children_of,
+    has_any_hooks,
+    has_global_hooks,
+    is_plain_wrapper,
+    members_of,
+)
 from rlnb.losses._layers import is_known, run_layer
 from rlnb.losses._weights import Weights
 from rlnb.losses.recurrent import fusable
 from rlnb.subsequence._sequences import Subsequence
 
 CHAINS = frozenset({TensorDictSequential, SafeSequential, QValueActor, Subsequence})
-WRAPPERS = frozenset({TensorDictModule, SafeModule, ValueOperator, Actor})
 
 
 class Values(dict[NestedKey, Tensor]):
@@ -50,22 +54,22 @@ def steps_of(module: Any) -> list[Any] | None:
     """The steps of ``module`` in order, or None if a part of it needs a TensorDict."""
     kind = type(module)
     if kind in WRAPPERS:
-        if has_hooks(module) or not passes_tensors_plainly(module):
+        if not is_plain_wrapper(module) or has_global_hooks():
             return None
         layer = children_of(module).get("module")
         # An Identity may be passing a TensorDict along.
         return [module if type(layer) is not nn.Identity and is_known(layer) else Opaque(module)]
     if kind in CHAINS:
-        if has_hooks(module) or not runs_every_step(module):
+        if has_any_hooks(module) or not runs_every_step(module):
             return None
         steps = []
-        for child in children_of(children_of(module)["module"]).values():
+        for child in members_of(module).values():
             if (found := steps_of(child)) is None:
                 return None
             steps += found
         return steps
     if kind in STEP_RULES:
-        return None if has_hooks(module) else [module]
+        return None if has_any_hooks(module) else [module]
     return [module] if fusable(module) else None
 
 

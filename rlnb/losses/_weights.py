@@ -12,7 +12,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
-from rlnb._internals.losses import buffers_of, children_of, slots_of, tree_entries
+from rlnb._internals.losses import buffers_of, slots_of, tree_entries
+from rlnb._internals.modules import children_of
 
 # For each layer, its tensors by name. A layer that is not listed uses its own.
 Weights = dict[nn.Module, dict[str, Any]]

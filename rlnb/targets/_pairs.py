@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlnb._internals.targets import children_of, fill_lazy_targets, registries_of
+from rlnb._internals.modules import children_of
+from rlnb._internals.targets import fill_lazy_targets, registries_of
 
 
 class Pair(NamedTuple):

@@ -8,12 +8,11 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictParams, TensorDictSequential
 from torch import nn
-from torch.nn.modules import module as modules
 from torchrl import objectives
 from torchrl.objectives.value import GAE, ValueEstimatorBase
 
 from rlnb._internals import losses as internals
-from tests.losses.builders import build, gaussian_actor, make_batch
+from tests.losses.builders import build, make_batch
 
 
 def test_every_vmapped_network_of_torchrls_losses_is_listed():
@@ -50,56 +49,17 @@ def test_select_action_value():
 
 def test_the_registries_are_live():
     norm = nn.BatchNorm1d(1)
-    assert list(internals.children_of(nn.Sequential(norm, norm)).values()) == [norm, norm]
     assert internals.slots_of(norm, "running_mean") is internals.buffers_of(norm)
     for name in ("weight", "running_mean", "eps"):
         internals.slots_of(norm, name)[name] = value = torch.ones(1)
         assert getattr(norm, name) is value
 
 
-def test_what_a_wrapper_and_a_chain_do():
+def test_what_a_chain_does():
     plain = TensorDictModule(nn.Tanh(), ["x"], ["y"])
-    assert internals.passes_tensors_plainly(plain)
-    for options in (
-        {"in_keys": {"input": "x"}},
-        {"method": "forward"},
-        {"method_kwargs": {"a": 1}},
-        {"get_kwargs": {"as_list": True}},
-        {"inplace": False},
-    ):
-        wrapper = TensorDictModule(nn.Tanh(), **{"in_keys": ["x"], "out_keys": ["y"]} | options)
-        assert not internals.passes_tensors_plainly(wrapper)
     assert internals.runs_every_step(TensorDictSequential(plain))
     for options in ({"partial_tolerant": True}, {"selected_out_keys": ["y"]}, {"inplace": False}):
         assert not internals.runs_every_step(TensorDictSequential(plain, **options))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda layer: layer.register_forward_hook(print),
-        lambda layer: layer.register_forward_pre_hook(print),
-        lambda layer: layer.register_full_backward_hook(print),
-        lambda layer: layer.register_full_backward_pre_hook(print),
-        lambda layer: layer.compile(backend="eager"),
-        lambda layer: setattr(layer, "forward", print),
-        lambda layer: modules.register_module_forward_hook(print),
-        lambda layer: modules.register_module_forward_pre_hook(print),
-    ],
-)
-def test_has_hooks(change):
-    layer = nn.Tanh()
-    assert not internals.has_hooks(layer)
-    handle = change(layer)
-    found = internals.has_hooks(layer)
-    if handle is not None:
-        handle.remove()
-    assert found
-
-
-def test_the_body_of_a_probabilistic_actor():
-    actor = gaussian_actor()
-    assert list(internals.distribution_body(actor)) == [actor[0]]
 
 
 def test_parameter_trees():

@@ -25,12 +25,18 @@ def test_hooks(kind):
         assert not private.is_plain_wrapper(module)
     if kind != "full_backward":  # torch would refuse the older kind of hook from then on
         with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
-            assert private.has_global_hooks()
+            assert private.has_global_hooks() and private.has_any_hooks(module)
             assert not private.shortcuts_allowed()
-    assert not private.has_hooks(module)
+    assert not private.has_any_hooks(module)
     assert private.shortcuts_allowed()
     module.compile(backend="eager")
-    assert private.has_hooks(module)
+    assert private.has_any_hooks(module)
+
+
+def test_a_forward_of_its_own_counts_as_a_hook():
+    layer = nn.Tanh()
+    layer.forward = print
+    assert private.has_hooks(layer)
 
 
 def test_skip_existing_rules_out_shortcuts():

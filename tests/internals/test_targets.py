@@ -7,6 +7,7 @@ from torch import nn
 from torchrl import objectives
 
 from rlnb._internals import targets as internals
+from rlnb._internals.modules import children_of
 from tests.targets.builders import dqn
 
 
@@ -24,7 +25,6 @@ def test_registries_are_live():
     parameters, buffers, children = internals.registries_of(module)
     module.a, module.b, module.c = nn.Parameter(torch.ones(1)), nn.Buffer(torch.ones(1)), nn.Tanh()
     assert [*parameters, *buffers, *children] == ["a", "b", "c"]
-    assert internals.children_of(module) is children
 
 
 def test_a_marked_loss_does_not_warn():
@@ -42,7 +42,7 @@ def test_lazy_targets_are_filled_without_a_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         internals.fill_lazy_targets(loss, name)
-    (target,) = internals.children_of(loss)[name].buffers()
+    (target,) = children_of(loss)[name].buffers()
     assert torch.equal(target, layer.weight)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
 
-from rlnb._internals.losses import has_hooks
+from rlnb._internals.modules import has_any_hooks
 from rlnb._internals.recurrent import flat_weight_names
 from rlnb.losses.recurrent._layout import Layout, Plan
 
@@ -36,7 +36,7 @@ def fusable(module: nn.Module) -> bool:
         type(core) in (nn.LSTM, nn.GRU, LSTM, GRU)
         and module.recurrent_backend in ("pad", "auto")
         and not (core.bidirectional or (core.dropout and core.num_layers > 1))
-        and not (has_hooks(module) or has_hooks(core))
+        and not (has_any_hooks(module) or has_any_hooks(core))
     )
 
 
