@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
-from rlnb._internals.modules import run_layer, shortcut
+from rlnb._internals.modules import is_plain_wrapper, run_layer, shortcut
 from rlnb.lab import Benchmark, Exercise
 from rlnb.subsequence import select_subsequence
 from rlnb.subsequence._passes import needed_steps
@@ -22,6 +22,7 @@ __all__ = [
     "EXERCISES",
     "candidates",
     "chain",
+    "is_plain_wrapper",
     "live_exercise",
     "memory",
     "needed_steps",
@@ -61,7 +62,7 @@ def candidates(
         "naive whole model": partial(call, model),
         "torchrl": partial(call, model.select_subsequence(out_keys=[key])),
         "rlnb": partial(call, select_subsequence(model, out_keys=[key])),
-        "floor bare layers": partial(run_layer, layers, x),
+        "floor arithmetic": partial(run_layer, layers, x),
     }
 
 

@@ -56,15 +56,14 @@ class Advance:
         outcome = now["next"]
         if type(outcome) is not TensorDict or device_of(outcome) != device_of(stepped):
             return None
-        entries = {
-            key: value if type(value) is Tensor else copy_containers(value)
-            for key, value in now.items()
-            if key not in spent
-        }
+        entries = {}
+        for key, value in now.items():
+            if key not in spent:
+                entries[key] = value if type(value) is Tensor else copy_containers(value)
         for key, value in entries_of(outcome).items():
             if type(value) is not Tensor:
                 return None
-            if key in entries or ((key,) in self.listed and key not in spent):
+            if key in entries or (key not in spent and (key,) in self.listed):
                 entries[key] = value
         return new_like(stepped, entries)
 
