@@ -16,7 +16,7 @@ def stack_column(column: list[Tensor], dim: int, is_private: bool) -> Tensor:
         if len(others) <= 2 and all(_is_like(flag, usual) for flag in (usual, *others.values())):
             return _repeat(usual, len(column), others, dim)
     stacked = torch.stack(column, dim)
-    if is_private and is_large(usual) and not stacked.requires_grad:
+    if is_private and is_large(usual):
         _move_into(stacked, column, dim)
     return stacked
 
@@ -48,6 +48,6 @@ def _move_into(stacked: Tensor, column: list[Tensor], dim: int) -> None:
     that key too is stacked, and the peak would be three copies of the data in place of two.
     """
     if type(stacked) is Tensor and stacked.layout is torch.strided:
-        for tensor, place in zip(column, stacked.unbind(dim), strict=True):
+        for tensor, place in zip(column, stacked.detach().unbind(dim), strict=True):
             if tensor.dtype is place.dtype:
                 tensor.data = place

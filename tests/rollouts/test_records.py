@@ -224,7 +224,10 @@ def test_a_tensor_that_a_callback_adds_is_left_alone():
     assert mine.data_ptr() == address
 
 
-def test_gradients_flow_through_the_env():
+@pytest.mark.parametrize("large", [1, _columns.LARGE_BYTES])
+def test_gradients_flow_through_the_env(large, monkeypatch):
+    monkeypatch.setattr(_columns, "LARGE_BYTES", large)
+
     def gradients(roll):
         torch.manual_seed(0)
         env, policy = with_policy(partial(Walk, [2, 3]), mlp_policy)()
@@ -233,3 +236,15 @@ def test_gradients_flow_through_the_env():
         return torch.autograd.grad(total, list(policy.parameters()))
 
     torch.testing.assert_close(gradients(rlnb.rollout), gradients(Walk.rollout))
+
+
+def test_large_tensors_under_a_function_transform(monkeypatch):
+    monkeypatch.setattr(_columns, "LARGE_BYTES", 1)
+
+    def total(gain, roll):
+        torch.manual_seed(0)
+        policy = TensorDictModule(lambda x: gain * x[:1], ["observation"], ["action"])
+        return roll(Walk(), 3, policy)["next", "observation"].square().sum()
+
+    slope = partial(torch.func.grad(total), torch.tensor(0.5))
+    torch.testing.assert_close(slope(rlnb.rollout), slope(Walk.rollout))
