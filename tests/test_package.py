@@ -77,6 +77,6 @@ def test_imports_point_one_way(importer, allowed):
 
 
 def test_every_public_name_is_documented():
-    manual = (PACKAGE.parent / "docs" / "api.md").read_text(encoding="utf-8")
+    manual = "".join(p.read_text(encoding="utf-8") for p in PACKAGE.parent.glob("docs/*.md"))
     assert [name for name in rlnb.__all__ if name not in manual] == []
     assert [name for name in rlnb.__all__ if not getattr(rlnb, name).__doc__] == []
