@@ -7,8 +7,6 @@ any of them, and has no option on that they would act upon.
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import (
     Compose,
@@ -102,6 +100,10 @@ def _gym_obstacle(env: EnvBase, transforms: tuple[Transform, ...]) -> str | None
     own_step = f"{type(env).__name__}._step is called without env.step around it"
     if not isinstance(env, GymWrapper):
         return own_step
+    # Imported late: Gymnasium's import changes the warning filters and the environment.
+    from gymnasium import Env
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
     gym, observations = private.gym_env_of(env), env.full_observation_spec
     # A vector env that resets itself comes with a reader of last observations, and a transform.
     swaps_final = VecGymEnvTransform in map(type, transforms) and bool(env.batch_size)

@@ -89,7 +89,7 @@ def _normalised() -> list[Any]:
 def _row(
     name: str, title: str, make: Any, target: float | None = None, **options: Any
 ) -> Benchmark:
-    return Benchmark(f"rollouts/{name}", title, partial(make, **options), target)
+    return Benchmark(f"rollouts/{name}", title, partial(make, **options), target, seconds=6.0)
 
 
 BENCHMARKS = [

@@ -51,9 +51,12 @@ def test_nothing_is_left_behind_by_an_exception(method, error):
 
 @needs_timer
 def test_an_interrupt_in_the_middle_of_a_sample(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt  # a real SIGINT would be ignored in a background job
+
     before = process_state()
     with pytest.raises(KeyboardInterrupt), rlnb.profile() as p:
-        monkeypatch.setattr(p._reader, "read", lambda *_: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(p._reader, "read", interrupt)
         time.sleep(30)
     assert process_state() == before
 
