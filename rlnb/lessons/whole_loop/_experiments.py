@@ -72,7 +72,9 @@ def profiler_overhead(use: Collection[str], seconds: float) -> Comparison:
         with rlnb.profile():
             watched()
 
-    return rlnb.compare({"bare": bare, "profiled": profiled}, check=False, seconds=seconds)
+    # A difference of a few per cent takes more rounds than `compare` would choose.
+    pair, rounds = {"bare": bare, "profiled": profiled}, max(7, round(15 * seconds))
+    return rlnb.compare(pair, check=False, seconds=seconds, rounds=rounds)
 
 
 def dqn_candidates(
