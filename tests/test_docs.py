@@ -34,7 +34,8 @@ def anchors(text):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links(path):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[path]):
+    prose = re.sub(r"^```.*?^```", "", PAGES[path], flags=re.M | re.S)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = (path.parent / target).resolve() if target else path
         assert linked.exists()
         assert not anchor or anchor in anchors(PAGES[linked.resolve()])
