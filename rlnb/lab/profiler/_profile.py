@@ -44,7 +44,6 @@ class Profile:
         self._reader: StackReader | None = None
         self._cleanup = ExitStack()
         self._last = self._own_seconds = 0.0
-        self._observing = False
         self._paused_since: float | None = None
 
     def __enter__(self) -> "Profile":
@@ -132,19 +131,15 @@ class Profile:
         return _report.plot(self)
 
     def _observe(self, frame: FrameType | None) -> None:
-        # A signal can interrupt its own handler, and the garbage collector's.
-        if self._observing or self._paused_since or self._reader is None:
+        # An alarm can interrupt the garbage collector's callback.
+        if self._paused_since or self._reader is None:
             return
-        try:
-            self._observing = True
-            if self.method == "timer":  # A watcher's wait would not hold the loop back.
-                self._wait_for_gpu()
-            started = perf_counter()
-            self._charge(self._reader.read(frame, self._span))
-            self.samples += 1
-            self._own_seconds += perf_counter() - started
-        finally:
-            self._observing = False
+        if self.method == "timer":  # A watcher's wait would not hold the loop back.
+            self._wait_for_gpu()
+        started = perf_counter()
+        self._charge(self._reader.read(frame, self._span))
+        self.samples += 1
+        self._own_seconds += perf_counter() - started
 
     def _charge(self, sample: Sample) -> None:
         # Samples are weighed, not counted: none can be taken during a long call into C.

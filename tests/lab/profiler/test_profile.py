@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -71,6 +72,40 @@ def test_an_alarm_of_the_users_is_left_alone():
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert p.method == "thread" and any("second thread" in note for note in p.notes)
+
+
+LATE_ALARM = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])  # held up, as on a busy machine
+import rlnb
+with rlnb.profile():
+    while signal.SIGALRM not in signal.sigpending():
+        pass
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+"""
+
+
+@needs_timer
+def test_an_alarm_that_is_still_on_its_way_does_not_end_the_process():
+    assert subprocess.run([sys.executable, "-c", LATE_ALARM], timeout=300).returncode == 0
+
+
+LSTM_UNDER_ALARMS = """
+import ctypes, torch, rlnb
+lstm, x = torch.nn.LSTM(3, 32), torch.randn(10, 32, 3, requires_grad=True)
+with rlnb.profile(interval=1e-4) as p:
+    for _ in range(1500):
+        lstm(x)[0].sum().backward()
+    signal_stack = (ctypes.c_size_t * 3)()  # stack_t, which begins with the address
+    ctypes.CDLL(None).sigaltstack(None, signal_stack)
+assert p.method == "timer" and signal_stack[0]
+"""
+
+
+@needs_timer
+def test_alarms_inside_the_lstm_kernel_leave_the_heap_whole():
+    # In a new process that ignores PYTHONFAULTHANDLER: pytest's faulthandler hides the fault.
+    assert subprocess.run([sys.executable, "-E", "-c", LSTM_UNDER_ALARMS]).returncode == 0
 
 
 def test_outside_the_main_thread_and_nested():
