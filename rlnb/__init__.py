@@ -1,6 +1,8 @@
 """Fast, readable versions of the techniques that TorchRL training loops spend their time in."""
 
+from rlnb.advantages import *  # noqa: F403
 from rlnb.batching import loop_map, vmap
+from rlnb.explaining import explain
 from rlnb.lab import Candidate, Comparison, Sweep, compare, explore, sweep
 from rlnb.lab.profiler import profile
 from rlnb.losses import (
@@ -21,6 +23,8 @@ from rlnb.losses import (
     non_functional,
 )
 from rlnb.mdp import step_mdp
+from rlnb.replay import *  # noqa: F403
+from rlnb.rollouts import *  # noqa: F403
 from rlnb.rollouts import collect, rollout, rollout_path
 from rlnb.specs import rand, sampler, to_categorical, to_numpy, to_one_hot
 from rlnb.subsequence import select_subsequence, subsequence_graph

@@ -17,6 +17,10 @@ _LESSONS = (
     "recurrent",
     "rollouts",
     "whole_loop",
+    "recording",
+    "replay",
+    "advantages",
+    "case_study",
 )
 
 __all__: list[str] = []

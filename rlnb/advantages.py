@@ -1,0 +1,3 @@
+"""Generalised advantage estimation."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Replay buffers and samplers."""
+
+__all__: list[str] = []
