@@ -1,3 +1,117 @@
-"""Generalised advantage estimation."""
+"""Generalised advantage estimation, by a scan.
 
-__all__: list[str] = []
+An advantage is a discounted sum of TD errors that stops where the episode does:
+
+    δ[t] = reward[t] + γ·V(next)[t] − V[t]     without V(next) if the episode terminated at t
+    A[t] = δ[t] + γλ·A[t + 1]                  without A[t + 1] if it ended at t, for any reason
+"""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.objectives import value as torchrl_value
+
+from rlnb._internals.advantages import gae_methods_with
+from rlnb.losses import non_functional
+
+__all__ = ["GAE"]
+
+# With this many sequences side by side, one step is enough work to repay a call of its own.
+_WIDE = 384
+
+
+def sums_by_doubling(terms: Tensor, discounts: Tensor) -> Tensor:
+    """sums[t] = terms[t] + discounts[t]·sums[t + 1], in log₂(steps) passes. Time comes first."""
+    sums, links, reach = terms.clone(), discounts[:-1], 1
+    while reach < len(terms):
+        # sums[t] covers `reach` steps, and links[t] is the product of their discounts.
+        sums[:-reach].add_(links * sums[reach:])
+        links = links[:-reach] * links[reach:]
+        reach *= 2
+    return sums
+
+
+def sums_by_steps(terms: Tensor, discounts: Tensor) -> Tensor:
+    """The same sums, one step at a time: more calls, but each number is touched only once."""
+    *earlier, last = terms.unbind()
+    sums = [last]
+    for term, discount in zip(earlier[::-1], discounts.unbind()[-2::-1], strict=True):
+        sums.append(torch.addcmul(term, discount, sums[-1]))
+    return torch.stack(sums[::-1])
+
+
+def discounted_sums(terms: Tensor, discounts: Tensor, time_dim: int) -> Tensor:
+    """Those sums along `time_dim`, by whichever way is quicker for the shape."""
+    if not terms.numel():
+        return terms
+    # With time first, every slice of steps is one block of memory.
+    terms, discounts = (each.movedim(time_dim, 0).contiguous() for each in (terms, discounts))
+    # The gradient of a discount needs sums that the scan has overwritten.
+    by_steps = terms.numel() >= _WIDE * len(terms) or discounts.requires_grad
+    sums = (sums_by_steps if by_steps else sums_by_doubling)(terms, discounts)
+    return sums.movedim(0, time_dim).contiguous()
+
+
+def advantages_and_targets(
+    gamma: Tensor,
+    lmbda: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    time_dim: int,
+) -> tuple[Tensor, Tensor]:
+    """The advantages A of the formula above, and the critic's targets A + V."""
+    errors = reward + gamma * torch.where(terminated, 0, next_value) - value
+    discounts = torch.where(done, 0, (gamma * lmbda).to(errors.dtype))
+    advantage = discounted_sums(errors, discounts, time_dim)
+    return advantage, advantage + value
+
+
+def _as_vectorized(
+    gamma: Tensor, lmbda: Tensor, *values: Tensor, done: Tensor, terminated: Tensor, time_dim: int
+) -> tuple[Tensor, Tensor]:
+    """`advantages_and_targets`, called as TorchRL calls its own, on inputs that are checked."""
+    value, next_value, reward = values
+    if not value.shape == next_value.shape == reward.shape == done.shape == terminated.shape:
+        names = "value", "next value", "reward", "done", "terminated"
+        shapes = zip(names, (*values, done, terminated), strict=True)
+        raise RuntimeError(  # the type and the first words are those that TorchRL raises
+            "All input tensors (value, reward and done states) must share a unique shape, "
+            f"usually (*batch, 1); got {', '.join(f'{n} {tuple(t.shape)}' for n, t in shapes)}."
+        )
+    if not done.dtype == terminated.dtype == torch.bool:
+        raise TypeError(
+            f"done and terminated must be torch.bool; got {done.dtype} and {terminated.dtype}. "
+            "Convert them with .bool()."
+        )
+    results = advantages_and_targets(
+        gamma, lmbda, value, next_value, reward, done, terminated, time_dim
+    )
+    return results if value.ndim > 1 else (results[0][:, None], results[1][:, None])
+
+
+def _as_loop(gamma: Tensor, lmbda: Tensor, *values: Tensor, **flags: Any) -> tuple[Tensor, Tensor]:
+    """TorchRL's loop answers in the critic's dtype, whatever the reward's is."""
+    advantage, target = _as_vectorized(gamma, lmbda, *values, **flags)
+    return advantage.to(values[1].dtype), target.to(values[1].dtype)
+
+
+class GAE(torchrl_value.GAE):
+    """TorchRL's `GAE`, with its arguments and its results to rounding.
+
+    Only the recursion and the calls of the critic are replaced. The recursion is a scan whatever
+    `vectorized` says, and the critic runs as it does after `rlnb.non_functional`: without vmap,
+    so fused and recurrent critics need no `deactivate_vmap`.
+    """
+
+    forward, value_estimate = gae_methods_with(_as_loop, _as_vectorized)
+
+    @wraps(torchrl_value.GAE.__init__, assigned=())  # so that help() lists TorchRL's arguments
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        if self.value_network is not None:
+            non_functional(self)
