@@ -1,6 +1,7 @@
 """The command line: `python -m rlnb bench`, `copy` and `refresh`."""
 
 import argparse
+import io
 import json
 import math
 import sys
@@ -16,6 +17,8 @@ from rlnb.lessons._notebooks import copy_notebooks, refresh_notebook
 
 __all__: list[str] = []
 
+_COMPILED = "compiled/"  # each of these benchmarks needs a C++ compiler, and about a minute
+
 
 def _bench(options: argparse.Namespace) -> int:
     if options.load:
@@ -29,6 +32,8 @@ def _bench(options: argparse.Namespace) -> int:
         if options.list:
             print("\n".join(f"{benchmark.name:<36}{benchmark.title}" for benchmark in chosen))
             return 0
+        if not options.names:
+            chosen = _without_compiled(chosen)
         with redirect_stdout(sys.stderr):
             report = run_benchmarks(_announced(chosen), options.seconds)
     print(json.dumps(report, indent=1) if options.json else report_table(report))
@@ -45,6 +50,17 @@ def _choose(prefixes: Sequence[str], has_gpu: bool) -> list[Benchmark]:
         if not any(benchmark.name.startswith(prefix) for benchmark in runnable):
             raise ValueError(f"{prefix!r} needs a CUDA device, and torch finds none.")
     return [b for b in runnable if not prefixes or b.name.startswith(tuple(prefixes))]
+
+
+def _without_compiled(benchmarks: list[Benchmark]) -> list[Benchmark]:
+    kept = [benchmark for benchmark in benchmarks if not benchmark.name.startswith(_COMPILED)]
+    if skipped := len(benchmarks) - len(kept):
+        print(
+            f"Skipping the benchmarks that need a C++ compiler and about a minute each ({skipped}"
+            f" of them). Run them with `python -m rlnb bench {_COMPILED}`.",
+            file=sys.stderr,
+        )
+    return kept
 
 
 def _announced(benchmarks: list[Benchmark]) -> Iterator[Benchmark]:
@@ -97,6 +113,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Redirected output on Windows is cp1252, which lacks some signs, such as Greek letters.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
     try:

@@ -6,12 +6,12 @@ from rlnb.lab._comparison import Comparison, compare
 from rlnb.lab._counting import count
 from rlnb.lab._diagrams import draw_graph, draw_sharing
 from rlnb.lab._display import source, table
-from rlnb.lab._exercises import Exercise
 from rlnb.lab._explorer import explore
 from rlnb.lab._machine import start
 from rlnb.lab._style import colour, figure, picture
 from rlnb.lab._sweeps import Sweep, sweep
 from rlnb.lab._timing import Candidate
+from rlnb.lab.exercises import Exercise, Work, at_most, calls, no_loop, without
 
 __all__ = [
     "Benchmark",
@@ -20,6 +20,9 @@ __all__ = [
     "Disagreement",
     "Exercise",
     "Sweep",
+    "Work",
+    "at_most",
+    "calls",
     "colour",
     "compare",
     "count",
@@ -27,9 +30,11 @@ __all__ = [
     "draw_sharing",
     "explore",
     "figure",
+    "no_loop",
     "picture",
     "source",
     "start",
     "sweep",
     "table",
+    "without",
 ]

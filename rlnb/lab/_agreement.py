@@ -1,7 +1,7 @@
 """Deciding whether two results are the same, and saying where they are not."""
 
 from collections.abc import Callable, Mapping
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,12 @@ class Disagreement(AssertionError):
     """Two functions that should give the same result do not."""
 
 
-def require_agreement(expected: Any, actual: Any, check: Check | None = None) -> None:
+def require_agreement(
+    expected: Any, actual: Any, check: Check | None = None, name: str = "result"
+) -> None:
     """Raise `Disagreement` unless the results agree. A `check` may raise or return False."""
     if check is None:
-        _compare(expected, actual, "result")
+        _compare(expected, actual, name)
         return
     try:
         verdict = check(expected, actual)
@@ -101,8 +103,11 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _compare_numbers(expected: Any, actual: Any, path: str) -> None:
+    _require_equal(list(np.shape(expected)), list(np.shape(actual)), f"the shape of {path}")
+    if not np.shape(expected) and not all(isinstance(x, torch.Tensor) for x in (expected, actual)):
+        _compare_scalars(expected, actual, path)
+        return
     expected, actual = _as_tensor(expected), _as_tensor(actual)
-    _require_equal(list(expected.shape), list(actual.shape), f"the shape of {path}")
     _require_equal(expected.dtype, actual.dtype, f"the dtype of {path}")
     tolerance = _FLOAT32_TOLERANCE if expected.dtype == torch.float32 else {}
     try:
@@ -111,11 +116,19 @@ def _compare_numbers(expected: Any, actual: Any, path: str) -> None:
         raise Disagreement(f"{path} differs. {' '.join(str(error).split())}") from None
 
 
+def _compare_scalars(expected: Any, actual: Any, path: str) -> None:
+    """Nobody chooses a plain number's dtype, and it often comes from a float32 `tensor.item()`."""
+    expected, actual = (x.item() if hasattr(x, "item") else x for x in (expected, actual))
+    if isinstance(expected, Integral) and isinstance(actual, Integral):
+        _require_equal(expected, actual, path)
+    elif not np.isclose(complex(actual), complex(expected), equal_nan=True, **_FLOAT32_TOLERANCE):
+        raise Disagreement(f"{path} is {actual!r}, not {expected!r}")
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach().cpu()
-    # A Python float becomes float32, which suits its usual source: `tensor.item()`.
-    return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+    return torch.as_tensor(value.copy())  # torch refuses an array with negative strides
 
 
 def _require_equal(expected: Any, actual: Any, what: str) -> None:

@@ -56,7 +56,7 @@ def count(candidates: Candidates) -> Counts:
     with rewinding_randomness():
         for name, candidate in as_candidates(candidates).items():
             candidate.prepare()()
-            call, recorder = candidate.prepare(), _Recorder()
+            call, recorder = candidate.prepare(), Recorder()
             with recorder:
                 call()
             counts[name] = Count(
@@ -69,11 +69,14 @@ def count(candidates: Candidates) -> Counts:
     return counts
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
+    """Tallies the tensor operations that run inside a `with` block."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operations: Counter[str] = Counter()
         self.sizes: list[int] = []
+        self.random_numbers = 0
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -82,6 +85,8 @@ class _Recorder(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         self.operations[operation.overloadpacket.__name__] += 1
         self.sizes += [size for address, size in _storages(result).items() if address not in given]
+        if torch.Tag.nondeterministic_seeded in operation.tags:
+            self.random_numbers += tree_leaves(result)[0].numel()
         return result
 
 

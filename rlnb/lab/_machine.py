@@ -5,7 +5,7 @@ import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,15 @@ def describe_machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "system": platform.system(),
         "python": platform.python_version(),
-        **{name: version(name) for name in ("torch", "torchrl", "tensordict", "rlnb")},
+        **{name: _version(name) for name in ("torch", "torchrl", "tensordict", "rlnb")},
     }
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # a clone on `sys.path`
+        return "not installed"
 
 
 def summarise_machine(machine: dict[str, Any]) -> str:
@@ -50,9 +57,17 @@ def summarise_machine(machine: dict[str, Any]) -> str:
 
 
 def synchronise() -> None:
-    """Wait for queued CUDA work. Without this, a clock measures only the time to queue it."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    """Wait for the work queued on a GPU. Without this, a clock measures only the queueing."""
+    if _accelerator_in_use():
+        torch.accelerator.synchronize()
+
+
+def _accelerator_in_use() -> bool:
+    # Starting CUDA takes seconds and memory, which a measurement on the CPU should not pay.
+    device = torch.accelerator.current_accelerator()
+    if device is None or device.type == "cuda":
+        return torch.cuda.is_initialized()
+    return torch.accelerator.is_available()
 
 
 @contextmanager

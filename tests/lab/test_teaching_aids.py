@@ -31,7 +31,7 @@ DOUBLING = lab.Exercise(double_in_place, lambda: [(torch.tensor([2.0]),), (torch
     ("answer", "summary", "detail"),
     [
         (lambda x: x + x, "Right on all 2 cases.", ""),
-        (lambda x: x.mul_(x), "Wrong on case 2 of 2.", "Argument 1: tensor([3.])"),
+        (lambda x: x.mul_(x), "Wrong on case 2 of 2.", "x: tensor([3.])"),
         (lambda x: x.nope, "Wrong on case 1 of 2.", "AttributeError"),
         (lambda x: "<b>", "Wrong on case 1 of 2.", "&lt;b&gt;"),
         (unsolved, "Not solved yet.", ""),

@@ -24,11 +24,47 @@ def unsolved(*_, **__):
     raise NotImplementedError
 
 
-@pytest.mark.parametrize("exercise", gather("EXERCISES"), ids=lambda e: e.solution.__name__)
+EXERCISES = gather("EXERCISES")
+MISTAKES = [
+    pytest.param(exercise, mistake, id=f"{exercise.solution.__name__}-{mistake.__name__}")
+    for exercise in EXERCISES
+    for mistake in exercise.mistakes
+]
+RACES = [exercise for exercise in EXERCISES if exercise.contenders]
+
+
+def name(exercise):
+    return exercise.solution.__name__
+
+
+@pytest.mark.parametrize("exercise", EXERCISES, ids=name)
 def test_the_solution_passes_and_no_answer_does_not(exercise):
-    assert exercise.check(exercise.solution).passed
+    verdict = exercise.check(exercise.solution)
+    assert verdict.passed, verdict.details
     assert exercise.check(unsolved).summary == "Not solved yet."
     assert not exercise.check(lambda *_, **__: None).passed
+
+
+@pytest.mark.parametrize(("exercise", "mistake"), MISTAKES)
+def test_a_likely_mistake_is_refused_with_a_case_and_its_hint(exercise, mistake):
+    verdict = exercise.check(mistake)
+    assert verdict.summary.startswith("Wrong on case")
+    assert verdict.hint == exercise.mistakes[mistake]
+    reason, _, case = verdict.details.partition("\n\n")
+    assert not re.search("NameError|ImportError|positional argument", reason), "it is misspelt"
+    assert reason != "The check returned False", "make `agree` say what is wrong"
+    assert case
+    assert not re.search(r"^argument \d| at 0x", case, re.MULTILINE), "give it a name, or a repr"
+
+
+@pytest.mark.parametrize("exercise", RACES, ids=name)
+def test_the_solution_runs_its_race_against_rlnb(exercise):
+    assert exercise.rules, "an exercise on speed has a budget"
+    verdict = exercise.race(exercise.solution, seconds=0.01)
+    assert verdict.passed, verdict.details
+    assert verdict.race.baseline.startswith("rlnb")
+    assert "yours" in verdict.race.times
+    assert not verdict.race.errors
 
 
 def test_benchmark_names_are_unique():

@@ -1,11 +1,9 @@
-"""The first cell of a lesson, run by IPython with a stand-in for pip."""
+"""The first cell of a lesson, run with a stand-in for pip."""
 
-import shlex
+import sys
 from types import SimpleNamespace
 
 import pytest
-from IPython.core.inputtransformer2 import TransformerManager
-from IPython.utils.text import DollarFormatter
 
 from tests.lessons.test_course import NOTEBOOKS, installer
 
@@ -15,17 +13,20 @@ KEPT = ["torch==2.11.0+cu128", "ipywidgets==7.7.1"]
 
 @pytest.fixture
 def pip_calls(monkeypatch):
-    def run(source, installed):
+    def run(source, installed, complaint=""):
         packages = [SimpleNamespace(name=name, version=v) for name, v in installed.items()]
         monkeypatch.setattr("importlib.metadata.distributions", lambda: packages)
         calls = []
 
-        def magic(name, line):
-            calls.append([name, *shlex.split(DollarFormatter().format(line, **variables))])
+        def pip(command, shell=False, **_):
+            assert not shell, "each shell has its own quoting"
+            assert command[:2] == [sys.executable, "-m"]
+            calls.append(command[2:])
+            return SimpleNamespace(returncode=bool(complaint), stderr=complaint)
 
-        variables = {"get_ipython": lambda: SimpleNamespace(run_line_magic=magic)}
+        monkeypatch.setattr("subprocess.run", pip)
         cell = installer(NOTEBOOKS[0]).replace('RLNB_SOURCE = ""', f"RLNB_SOURCE = {source!r}")
-        exec(TransformerManager().transform_cell(cell), variables)
+        exec(cell, {})
         return calls
 
     return run
@@ -40,11 +41,17 @@ def test_without_a_source_it_says_what_to_do(pip_calls):
         pip_calls(" ", COLAB)
 
 
+def test_a_failure_shows_what_pip_said(pip_calls):
+    with pytest.raises(RuntimeError, match=r"could not install absent\.whl:\nNo such file"):
+        pip_calls("absent.whl", COLAB, complaint="No such file")
+
+
 @pytest.mark.parametrize(
     ("source", "requirement"),
     [
         ("rlnb-0.1.0-py3-none-any.whl", "rlnb-0.1.0-py3-none-any.whl"),
         ("rlnb-main (1).zip ", "rlnb-main (1).zip"),
+        (r"C:\My files & more\rlnb.zip", r"C:\My files & more\rlnb.zip"),
         ("file:///clones/rlnb", "git+file:///clones/rlnb"),
         ("git+file:///clones/rlnb", "git+file:///clones/rlnb"),
         ("rlnb", "git+rlnb"),  # which pip refuses: that name on PyPI is not this project

@@ -1,0 +1,93 @@
+"""The tensors inside a case's arguments: finding them, differentiating by them, showing them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pprint import pformat
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict
+from torch import Tensor, nn
+
+_LONGEST_VALUE = 900
+_MOST_SHARED_GROUPS = 6
+
+
+def contents(value: Any) -> Any:
+    """Modules and TensorDicts as plain containers. They print their shapes, not their values."""
+    if isinstance(value, LazyStackedTensorDict):
+        return [contents(member) for member in value.tensordicts]
+    if isinstance(value, TensorDict | Mapping):
+        return {key: contents(entry) for key, entry in value.items()}
+    if isinstance(value, nn.Module):
+        return dict([*value.named_parameters(), *value.named_buffers()])
+    if type(value) in (list, tuple):
+        return type(value)(map(contents, value))
+    return value
+
+
+def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    value = contents(value)
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from tensors_in(entry, f"{path}[{key!r}]")
+
+
+def _named_tensors(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    return dict(pair for name, value in arguments.items() for pair in tensors_in(value, name))
+
+
+def trainable(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    return {path: t for path, t in _named_tensors(arguments).items() if t.requires_grad}
+
+
+def gradients_of(result: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The gradient of a weighted sum of the result, by each input. Zero where none arrives."""
+    # Equal weights would hide an error that cancels in a sum, as after a normalisation.
+    terms = [
+        (output.flatten() * torch.arange(1, 1 + output.numel()).cos().to(output)).sum()
+        for _, output in tensors_in(result, "")
+        if output.requires_grad
+    ]
+    found = {path: torch.zeros_like(tensor) for path, tensor in inputs.items()}
+    live = {path: tensor for path, tensor in inputs.items() if tensor.requires_grad}
+    if terms and live:
+        gradients = torch.autograd.grad(terms, list(live.values()), materialize_grads=True)
+        found.update(zip(live, gradients, strict=True))
+    return found
+
+
+def describe_case(arguments: dict[str, Any]) -> list[str]:
+    lines = [f"{name}: {describe(value)}" for name, value in arguments.items()]
+    at_address = defaultdict(list)
+    for path, tensor in _named_tensors(arguments).items():
+        if tensor.numel() and tensor.layout == torch.strided:
+            at_address[tensor.untyped_storage().data_ptr()].append(path)
+    groups = [" and ".join(paths) for paths in at_address.values() if len(paths) > 1]
+    if groups:
+        lines.append(f"These share memory: {'; '.join(groups[:_MOST_SHARED_GROUPS])}")
+    return lines
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, nn.Module):
+        text = _describe_module(value)
+    elif hasattr(value, "__code__"):
+        text = f"the function {value.__name__}. {value.__doc__ or ''}".strip()
+    else:
+        text = pformat(contents(value), width=90, sort_dicts=False, compact=True)
+        if isinstance(value, Tensor) and value.numel() > 6:
+            text = f"shape {list(value.shape)}\n{text}"
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]} …"
+
+
+def _describe_module(module: nn.Module) -> str:
+    """For a module that declares its keys, what matters is the wiring. For a layer, its numbers."""
+    members = [member for member in module.modules() if hasattr(member, "in_keys")]
+    if members:
+        steps = (f"{m.in_keys} → {m.out_keys}" for m in members[1:] or members)
+        return "\n  ".join([type(module).__name__, *steps])
+    values = {name: tensor.detach() for name, tensor in contents(module).items()}
+    return f"{module}\n{pformat(values, width=90, sort_dicts=False)}"

@@ -1,0 +1,95 @@
+"""An exercise: a solution, the cases to try, the rules to keep, and the likely mistakes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+from rlnb.lab._agreement import Check, Disagreement
+from rlnb.lab._comparison import compare
+from rlnb.lab._display import describe_error, source_text
+from rlnb.lab._machine import rewinding_randomness
+from rlnb.lab._timing import Candidates
+from rlnb.lab.exercises._judging import Answer, Failure, Judge, Unsolved
+from rlnb.lab.exercises._rules import Rule
+from rlnb.lab.exercises._verdict import Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Exercise:
+    """A task with a known solution.
+
+    Args:
+        solution: A right answer. Its source is shown, folded, under each verdict.
+        cases: Yields tuples of arguments, small ones first. It is called anew for each trial,
+            under a fixed seed, so that a function may change its arguments.
+        agree: `agree(expected, actual)` raises or returns False if the answer is wrong.
+        run: `run(function, *arguments)` returns what to compare, if not the function's result.
+        gradients: Also compare the result's gradient by every tensor in the arguments that
+            requires one, a module's parameters included.
+        unchanged: The names of arguments that the answer must leave as they were.
+        rules: What each call of the answer must keep to, such as `at_most(operations=4)`.
+        prepares: The answer returns a function, which `run` calls. The rules then apply to the
+            calls of that function, and the preparation is free.
+        mistakes: Likely wrong answers, each with the hint for a reader whose answer acts like it.
+        contenders: `contenders(answer)` returns the candidates of `race`: "yours", one whose name
+            starts with "rlnb", and any others.
+    """
+
+    solution: Answer
+    cases: Callable[[], Iterable[tuple[Any, ...]]]
+    agree: Check | None = None
+    run: Callable[..., Any] | None = None
+    _: KW_ONLY
+    gradients: bool = False
+    unchanged: Sequence[str] = ()
+    rules: Sequence[Rule] = ()
+    prepares: bool = False
+    mistakes: Mapping[Answer, str] = field(default_factory=dict)
+    contenders: Callable[[Answer], Candidates] | None = None
+
+    def check(self, function: Answer) -> Verdict:
+        """Try `function` on every case. Nothing that it raises stops the notebook."""
+        if not callable(function):
+            raise TypeError("Pass the function itself, as in `check(f)`, not its result.")
+        solution = source_text(self.solution)
+        with rewinding_randomness():
+            judge = Judge(self)
+            try:
+                failure = judge.first_failure(function)
+            except Unsolved:
+                return Verdict(False, "Not solved yet.", "", solution)
+            if failure is None:
+                return Verdict(True, f"Right on all {judge.count} cases.", "", solution)
+            summary = f"Wrong on case {failure.index + 1} of {judge.count}."
+            hint = self._hint(judge, function, failure)
+            return Verdict(False, summary, judge.explain(failure), solution, hint)
+
+    def race(self, function: Answer, seconds: float = 1.0) -> Verdict:
+        """Check `function`. If it is right, time it against rlnb."""
+        if self.contenders is None:
+            raise ValueError("This exercise has no race. Use `check`.")
+        verdict = self.check(function)
+        if not verdict.passed:
+            return verdict
+        with rewinding_randomness():
+            candidates = self.contenders(function)
+        rival = next((name for name in candidates if name.startswith("rlnb")), None)
+        try:
+            race = compare(candidates, rival, seconds=seconds, title="The race")
+        except Disagreement as error:
+            details = str(error).partition(" Mend it")[0]
+        else:
+            if "yours" not in race.errors:
+                return replace(verdict, race=race)
+            details = describe_error(race.errors["yours"])
+        return Verdict(False, "Wrong on the race's larger input.", details, verdict.solution)
+
+    def _hint(self, judge: Judge, function: Answer, failure: Failure) -> str:
+        """The hint of the first mistake that goes wrong just as `function` does."""
+        for mistake, hint in self.mistakes.items():
+            if judge.first_failure(mistake) != failure:
+                continue
+            # Two different errors often give one result on a small case, and seldom on all.
+            if failure.is_rule or judge.results(mistake) == judge.results(function):
+                return hint
+        return ""

@@ -1,0 +1,173 @@
+"""Trying an answer on an exercise's cases: first for its results, then for the rules."""
+
+import dis
+import linecache
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from inspect import Parameter, signature
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rlnb.lab._agreement import Disagreement, require_agreement, snapshot
+from rlnb.lab._display import describe_error
+from rlnb.lab.exercises._arguments import (
+    contents,
+    describe,
+    describe_case,
+    gradients_of,
+    trainable,
+)
+from rlnb.lab.exercises._work import Work, counting_operations, counting_python, namespace_of
+
+if TYPE_CHECKING:
+    from rlnb.lab.exercises._exercise import Exercise
+
+Answer = Callable[..., Any]
+Case = dict[str, Any]
+
+
+class Unsolved(Exception):
+    """The answer is still the `raise NotImplementedError` that the lesson came with."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Two failures are equal if they are of one kind, on one case, with one result."""
+
+    index: int
+    kind: str
+    reason: str = field(compare=False)
+    shown: tuple[str, ...] = ()
+    is_rule: bool = False
+
+
+class Judge:
+    def __init__(self, exercise: "Exercise") -> None:
+        self.exercise = exercise
+        self.count = len(self._fresh_cases())
+
+    def first_failure(self, answer: Answer) -> Failure | None:
+        failure = next(filter(None, self._wrong_results(answer)), None)
+        if failure is None and self.exercise.rules:
+            return next(self._broken_rules(answer), None)
+        return failure
+
+    def results(self, answer: Answer) -> list[Failure | None]:
+        """How the answer fares on each case, apart from the rules."""
+        try:
+            return list(self._wrong_results(answer))
+        except Unsolved:
+            return []
+
+    def explain(self, failure: Failure) -> str:
+        case = describe_case(self._fresh_cases()[failure.index])
+        return "\n\n".join([failure.reason, *case, *failure.shown])
+
+    def _wrong_results(self, answer: Answer) -> Iterator[Failure | None]:
+        for index, cases in enumerate(zip(self._fresh_cases(), self._fresh_cases(), strict=True)):
+            yield self._try(answer, index, *cases)
+
+    def _try(self, answer: Answer, index: int, reference: Case, case: Case) -> Failure | None:
+        exercise = self.exercise
+        before = {name: snapshot(contents(case[name])) for name in exercise.unchanged}
+        reference_inputs, inputs = trainable(reference), trainable(case)
+        expected = self._call(exercise.solution, reference, index)
+
+        def comparisons() -> Iterator[tuple[str, Any, Any, Any]]:
+            actual = self._call(answer, case, index)
+            yield "the result", expected, actual, exercise.agree
+            for name, value in before.items():
+                yield f"{name}, which must stay as it was,", value, contents(case[name]), None
+            if exercise.gradients:
+                right = gradients_of(expected, reference_inputs)
+                for path, gradient in gradients_of(actual, inputs).items():
+                    yield f"the gradient by {path}", right[path], gradient, None
+
+        try:
+            for what, wanted, got, agree in comparisons():
+                try:
+                    require_agreement(wanted, got, agree, what)
+                except Disagreement as error:
+                    shown = f"Expected: {describe(wanted)}", f"Got: {describe(got)}"
+                    return Failure(index, what, _sentence(str(error)), shown)
+        except Exception as error:
+            return _failure_from(error, answer, index)
+        return None
+
+    def _broken_rules(self, answer: Answer) -> Iterator[Failure]:
+        # Counting operations runs Python of its own, so the two counts need a run each.
+        for index, cases in enumerate(zip(self._fresh_cases(), self._fresh_cases(), strict=True)):
+            works: list[Work] = []
+            try:
+                for case, counting in zip(
+                    cases, (counting_operations, counting_python), strict=True
+                ):
+                    self._call(self._watched(answer, case, works, counting), case, index)
+            except Exception as error:
+                yield _failure_from(error, answer, index)
+            for work in works:
+                for rule in self.exercise.rules:
+                    if complaint := rule(work):
+                        reason = f"The result is right, but a rule is broken. {complaint}"
+                        yield Failure(index, complaint, reason, is_rule=True)
+
+    def _watched(self, answer: Answer, case: Case, works: list[Work], counting: Any) -> Answer:
+        """`answer`, with its nth call counted into `works[n]`."""
+        slots = iter(list(works))
+
+        def watch(function: Answer) -> Answer:
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                if (work := next(slots, None)) is None:
+                    works.append(work := Work(case))
+                with counting(work, answer):
+                    return function(*args, **kwargs)
+
+            return watched
+
+        if self.exercise.prepares:
+            return lambda *args, **kwargs: watch(answer(*args, **kwargs))
+        return watch(answer)
+
+    def _fresh_cases(self) -> list[Case]:
+        torch.manual_seed(0)
+        names = _parameter_names(self.exercise)
+        return [
+            {names[i] if i < len(names) else f"argument {i + 1}": a for i, a in enumerate(case)}
+            for case in self.exercise.cases()
+        ]
+
+    def _call(self, function: Answer, case: Case, seed: int) -> Any:
+        torch.manual_seed(seed)
+        run = self.exercise.run
+        return run(function, *case.values()) if run else function(*case.values())
+
+
+def _parameter_names(exercise: "Exercise") -> list[str]:
+    """A case holds the arguments of `run`, if that names them all, and else the solution's."""
+    parameters = list(signature(exercise.run).parameters.values())[1:] if exercise.run else []
+    if not parameters or any(p.kind is Parameter.VAR_POSITIONAL for p in parameters):
+        parameters = list(signature(exercise.solution).parameters.values())
+    return [p.name for p in parameters if p.kind is not Parameter.VAR_POSITIONAL]
+
+
+def _failure_from(error: Exception, answer: Answer, index: int) -> Failure:
+    reason, own, entry = f"It raised {describe_error(error)}", None, error.__traceback__
+    while entry is not None:
+        if entry.tb_frame.f_globals is namespace_of(answer):
+            own = entry
+        entry = entry.tb_next
+    if own is not None:
+        code = own.tb_frame.f_code
+        # torch raises this type too, for an operation that a dtype lacks.
+        by_raise = dis.opname[code.co_code[own.tb_lasti]] == "RAISE_VARARGS"
+        if isinstance(error, NotImplementedError) and by_raise:
+            raise Unsolved from None
+        if line := linecache.getline(code.co_filename, own.tb_lineno).strip():
+            reason = f"`{line}` raised {describe_error(error)}"
+    return Failure(index, describe_error(error), reason)
+
+
+def _sentence(text: str) -> str:
+    """With a capital, unless it starts with the name of a parameter."""
+    return f"The {text[4:]}" if text.startswith("the ") else text

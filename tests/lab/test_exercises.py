@@ -1,0 +1,146 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from rlnb import lab
+
+
+def scale(x, gain):
+    return x * gain
+
+
+def cases():
+    for size in (1, 40):
+        yield torch.rand(size) + 1, torch.tensor(3.0, requires_grad=True)
+
+
+SCALING = lab.Exercise(scale, cases)
+
+
+def by_loop(x, gain):
+    return torch.stack([value * gain for value in x])
+
+
+def by_while(x, gain):
+    values, result = x.tolist(), []
+    while values:
+        result.append(values.pop(0) * gain.item())
+    return torch.tensor(result)
+
+
+def by_helper(x, gain):
+    return by_loop(x, gain)
+
+
+def under_no_grad(x, gain):
+    with torch.no_grad():
+        result = x * gain
+    return result
+
+
+@pytest.mark.parametrize(
+    ("options", "answer", "reason"),
+    [
+        ({"gradients": True}, lambda x, gain: x * gain.detach(), "The gradient by gain differs"),
+        ({"unchanged": ["x"]}, lambda x, gain: x.mul_(gain), "x, which must stay as it was"),
+        ({"rules": [lab.no_loop]}, by_loop, "loop: `return torch.stack("),
+        ({"rules": [lab.no_loop]}, by_while, "It has a loop"),
+        ({"rules": [lab.no_loop]}, by_helper, "It has a loop"),
+        ({"rules": [lab.at_most(operations=3)]}, by_loop, "(mul ×40"),
+        ({"rules": [lab.at_most(allocations=1)]}, lambda x, g: x * g + 0, "2 new tensors"),
+        ({"rules": [lab.at_most(bytes=lambda x, _: x.nbytes)]}, by_loop, "budget is 4."),
+        ({"rules": [lab.at_most(python_calls=1)]}, by_helper, "calls of Python functions"),
+        (
+            {"rules": [lab.at_most(random_numbers=1)]},
+            lambda x, gain: x * gain + 0 * torch.rand_like(x),
+            "40 random numbers",
+        ),
+        ({"rules": [lab.without("div")]}, lambda x, g: x.clone().div_(g**-1), "uses `div_`"),
+        ({"rules": [lab.calls(by_loop, at_most=0)]}, by_helper, "calls `by_loop` 1 times"),
+    ],
+)
+def test_an_answer_with_the_right_values_is_refused_for_the_stated_reason(options, answer, reason):
+    assert SCALING.check(answer).passed
+    exercise = replace(SCALING, **options)
+    assert exercise.check(scale).passed
+    assert reason in exercise.check(answer).details
+
+
+def test_a_with_block_is_no_loop_and_tracing_is_left_as_it_was():
+    before = sys.gettrace()
+    assert replace(SCALING, rules=[lab.no_loop]).check(under_no_grad).passed
+    assert sys.gettrace() is before
+
+
+def test_calls_and_gradients_of_a_module_among_the_arguments():
+    exercise = lab.Exercise(
+        lambda layer, x: layer(x),
+        lambda: [(nn.Linear(2, 2), torch.rand(3, 2))],
+        gradients=True,
+        rules=[lab.calls("layer", at_most=1)],
+    )
+    by_rows = exercise.check(lambda layer, x: torch.stack([layer(row) for row in x]))
+    assert "calls `layer` 3 times" in by_rows.details
+    frozen = exercise.check(lambda layer, x: layer.requires_grad_(False)(x))
+    assert "gradient by layer['weight']" in frozen.details
+
+
+def test_preparation_is_free():
+    def prepare(x, gain):
+        factor = gain.detach() + 0
+        return lambda: x * factor
+
+    rules = [lab.at_most(operations=1)]
+    exercise = lab.Exercise(prepare, cases, run=lambda f, *a: f(*a)(), rules=rules, prepares=True)
+    assert exercise.check(prepare).passed
+    assert "2 tensor operations" in exercise.check(lambda x, g: lambda: x * g + 0).details
+
+
+def test_torchs_own_not_implemented_error_is_shown_with_the_line():
+    def averages_integers(x, gain):
+        return x.long().lerp_(x.long(), 0.5)
+
+    def unsolved(x, gain):
+        raise NotImplementedError("to do")
+
+    details = SCALING.check(averages_integers).details
+    assert details.startswith("`return x.long().lerp_(x.long(), 0.5)` raised")
+    assert "\n\ngain: tensor(3." in details
+    assert SCALING.check(unsolved).summary == "Not solved yet."
+
+
+def test_a_case_says_which_tensors_share_memory():
+    def shared():
+        x = torch.ones(2)
+        yield [x, torch.ones(2)], x[1:]
+
+    exercise = lab.Exercise(lambda many, one: 0, shared)
+    assert exercise.check(lambda many, one: 1).details.count("share memory: many[0] and one\n") == 1
+
+
+def test_the_hint_goes_to_an_answer_that_is_wrong_in_the_same_way():
+    exercise = replace(SCALING, mistakes={lambda x, gain: x + gain: "Multiply <b>."})
+    verdict = exercise.check(lambda x, gain: gain + x)
+    assert verdict.hint == "Multiply <b>."
+    assert "Multiply &lt;b&gt;." in verdict._repr_html_()
+    assert exercise.check(lambda x, gain: x[0] + gain + 0 * x).hint == ""  # alike on case 1 only
+
+
+def test_only_a_right_answer_is_raced(clock):
+    x, gain = torch.ones(100), torch.tensor(2.0)
+
+    def contenders(answer):
+        tick = clock.taking(0.01)
+        return {"yours": lambda: answer(x, gain) + tick(), "rlnb": clock.taking(0.02, x * gain)}
+
+    exercise = replace(SCALING, contenders=contenders)
+    assert exercise.race(scale).race.speedup("yours") == pytest.approx(2)
+    assert "2.00×" in exercise.race(scale)._repr_html_()
+    assert exercise.race(torch.add).race is None
+    short = exercise.race(lambda x, gain: x[:50] * gain)
+    assert (short.passed, short.summary) == (False, "Wrong on the race's larger input.")
+    with pytest.raises(ValueError, match="no race"):
+        SCALING.race(scale)
