@@ -10,11 +10,12 @@ from rlnb.lab._agreement import Check
 from rlnb.lab._comparison import Baseline, Comparison, compare, comparison_html, findings
 from rlnb.lab._display import describe_error
 from rlnb.lab._memory import AllocationGuard, require_memory
+from rlnb.lab._panel import Panel
 from rlnb.lab._style import picture
 from rlnb.lab._sweeps import MakeCandidates, as_grid, describe_setting
 
 
-class Explorer:
+class Explorer(Panel):
     """A slider for each parameter, a Measure button, and the latest result."""
 
     def __init__(
@@ -37,10 +38,7 @@ class Explorer:
         self.button.on_click(lambda _: self.measure())
         self.status = widgets.HTML()
         self._outcome = ""
-        self._table = widgets.HTML()
-        self._image = widgets.Image(format="png", layout={"max_width": "100%"})
-        action = widgets.HBox([self.button, self.status])
-        self._box = widgets.VBox([*self.controls.values(), action, self._table, self._image])
+        super().__init__([*self.controls.values(), widgets.HBox([self.button, self.status])])
         self.measure()
 
     def measure(self) -> None:
@@ -57,29 +55,20 @@ class Explorer:
             self._show_failure(describe_error(error))
         else:
             self.comparison, self._outcome = comparison, findings(comparison)
-            self.status.value, self._table.value = "", comparison_html(comparison)
-            self._image.value, self._image.width = plot.png, plot.width
-            self._image.layout.display = None
+            self.status.value = ""
+            self.show(comparison_html(comparison), plot)
         finally:
             self.button.disabled = False
         gc.collect()  # figures and modules hold cycles, which would pile up between presses
 
     def _show_failure(self, message: str) -> None:
         # The last result is removed, so that it cannot be read as that of the new setting.
-        self._outcome, self._table.value, self._image.layout.display = message, "", "none"
+        self._outcome = message
+        self.show("")
         self.status.value = f'<div class="tex2jax_ignore mathjax_ignore">⚠ {escape(message)}</div>'
 
     def __repr__(self) -> str:
         return f"Explorer of {', '.join(self.controls)}. {self._outcome}"
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The widget for a running kernel, and the same plot as a picture for a static page."""
-        view = {"model_id": self._box.model_id, "version_major": 2, "version_minor": 0}
-        bundle = {"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}
-        if self.comparison is None:
-            return bundle, {}
-        size = {"width": int(self._image.width)}
-        return bundle | {"image/png": bytes(self._image.value)}, {"image/png": size}
 
 
 def explore(
@@ -92,6 +81,7 @@ def explore(
     rounds: int | None = None,
     threads: int | None = None,
     memory: Callable[..., float] | None = None,
+    title: str = "",
     **parameters: Iterable[Any],
 ) -> Explorer:
     """Like `sweep`, but the reader picks each setting. The first values are measured at once.
@@ -99,6 +89,8 @@ def explore(
     A setting is refused if `make_candidates` asks for a tensor that does not fit in memory.
     For what the calls themselves allocate, pass `memory(**setting)`, an estimate in bytes.
     """
+    if not isinstance(title, str):  # a workload's own parameter of that name
+        parameters, title = {"title": title, **parameters}, ""
     grid = as_grid(make_candidates, parameters)
     run = partial(
         compare, baseline=baseline, check=check, seconds=seconds, rounds=rounds, threads=threads
@@ -109,6 +101,6 @@ def explore(
             require_memory(memory(**setting))
         with AllocationGuard():
             candidates = make_candidates(**setting)
-        return run(candidates, title=describe_setting(setting))
+        return run(candidates, title=": ".join(filter(None, [title, describe_setting(setting)])))
 
     return Explorer(measure, grid)

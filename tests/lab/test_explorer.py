@@ -1,5 +1,6 @@
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,19 +29,46 @@ def press(explorer, size):
     explorer.button.click()
 
 
-def test_the_first_result_is_there_at_once_and_is_the_static_picture(explorer):
+@pytest.fixture
+def outputs(explorer, monkeypatch):
+    """The explorer's outputs, as a saved notebook would hold them."""
+    bundles = []
+
+    def display(bundle, **_):
+        bundles.append(bundle)
+        return SimpleNamespace(update=lambda new, **_: bundle.update(new))
+
+    monkeypatch.setattr("IPython.display.display", display)
+    explorer._ipython_display_()
+    return bundles
+
+
+def test_the_first_result_is_there_at_once_and_outside_the_widget_too(explorer, outputs):
     assert explorer.comparison.speedup("b") == pytest.approx(2)
-    bundle, _ = explorer._repr_mimebundle_()
-    assert bundle["text/plain"] == "Explorer of size. Results agree: a, b."
-    assert bundle["image/png"].startswith(b"\x89PNG")
-    assert bundle["application/vnd.jupyter.widget-view+json"]["model_id"]
+    controls, saved = outputs
+    assert controls["text/plain"] == "Explorer of size. Results agree: a, b."
+    assert controls["application/vnd.jupyter.widget-view+json"]["model_id"]
+    assert "size = 2" in saved["text/html"]
+    assert "data:image/png;base64,iVBOR" in saved["text/html"]
 
 
-def test_measure_uses_the_controls(explorer):
-    before = explorer._repr_mimebundle_()[0]["image/png"]
+def test_measure_uses_the_controls_and_replaces_the_saved_result(explorer, outputs):
+    before = bytes(explorer.image.value)
     press(explorer, 4)
     assert explorer.comparison.speedup("b") == pytest.approx(4)
-    assert explorer._repr_mimebundle_()[0]["image/png"] != before
+    assert bytes(explorer.image.value) != before
+    assert "size = 4" in outputs[1]["text/html"]
+    press(explorer, "broken")
+    assert "size = 4" not in outputs[1]["text/html"]
+    assert "<img" not in outputs[1]["text/html"]
+
+
+def test_a_title_heads_the_setting_and_a_list_of_titles_is_a_parameter(clock):
+    def make(n=1, title=""):
+        return {"a": clock.taking(0.01)}
+
+    assert "&lt;Returns&gt;: n = 1" in rlnb.explore(make, title="<Returns>", n=[1]).caption.value
+    assert rlnb.explore(make, title=["x", "y"]).comparison.title == "title = x"
 
 
 @pytest.mark.parametrize(
