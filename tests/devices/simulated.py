@@ -218,6 +218,11 @@ def _copy(source, target):
     return target
 
 
+def _to_copy(tensor, *, non_blocking=False, **options):
+    """Torch's own would ask for pinned memory, to copy to the CPU without blocking."""
+    return torch.empty_like(tensor, **options).copy_(tensor)
+
+
 def _resize(tensor, shape):
     if tensor.shape != tuple(shape):
         tensor.data = tensor.new_empty(shape)
@@ -243,6 +248,7 @@ def _convolution(*args):
 _setup_privateuseone_for_python_backend(NAME, backend_module=_backend)
 _every_operation, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _every_operation.fallback(_run, "PrivateUse1")
+aten.impl("_to_copy", _to_copy, "PrivateUse1")
 aten.impl("convolution", _convolution, "AutogradPrivateUse1")
 torch.UntypedStorage.clone = _new_storage
 torch.accelerator.synchronize = _backend.synchronize  # A device written in Python has no such hook.
