@@ -1,3 +1,5 @@
-"""Replay buffers and samplers."""
+"""Replay buffers and samplers: subclasses of TorchRL's, on TorchRL's own storages."""
 
-__all__: list[str] = []
+from rlnb.replay._buffers import ReplayBuffer, TensorDictReplayBuffer
+
+__all__ = ["ReplayBuffer", "TensorDictReplayBuffer"]

@@ -1,0 +1,280 @@
+"""TorchRL's replay buffers, with short ways from `sample`, `extend` and `add` to the rows."""
+
+from concurrent.futures import Future
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import expand_as_right
+from torch.compiler import is_compiling
+from torchrl import data as torchrl
+from torchrl.data.replay_buffers.samplers import RandomSampler
+from torchrl.data.replay_buffers.writers import TensorDictRoundRobinWriter
+
+from rlnb._internals.containers import batch_size_of, device_of, entries_of, is_locked, new_like
+from rlnb._internals.replay import (
+    batches_left,
+    cursor_of,
+    keep_batch,
+    length_of,
+    name_dimensions,
+    record_write,
+    stored_in,
+    transform_sample,
+    tree_map,
+)
+from rlnb.explaining import Reason
+from rlnb.replay._checks import as_array, check_priorities, check_shapes
+from rlnb.replay._paths import STORAGES, sampler_obstacle, storage_obstacle, writer_obstacle
+from rlnb.replay._rows import TENSORS, Pairs, gather, pair_up, ring_rows, write
+
+Sample = tuple[Any, dict[Any, Any]]
+
+# A batch below this size is gathered in less time than it takes to hand the job to a thread.
+SMALL_BATCH_BYTES = 2**20
+
+
+class ReplayBuffer(torchrl.ReplayBuffer):
+    """TorchRL's ``ReplayBuffer``, with one tensor call for each entry that is read or written.
+
+    It takes TorchRL's arguments, keeps TorchRL's state, and draws the same rows from the same seed.
+    ``rlnb.explain(buffer)`` names whatever runs on TorchRL's code instead.
+    """
+
+    _prefetches_in_line: bool | None = None  # decided at the first sample
+
+    def _obstacle(self) -> Reason | None:
+        """What keeps both reads and writes off the fast path."""
+        if not self._initialized:
+            return Reason("delayed_init", "the buffer is not built yet.", "Write to it first.")
+        if self.shared:
+            return Reason("shared", "other processes use the buffer's locks and counters.")
+        return storage_obstacle(self._storage) or sampler_obstacle(self._sampler)
+
+    def _read_obstacle(self) -> Reason | None:
+        if obstacle := self._obstacle():
+            return obstacle
+        if self._sample_unit is not None:
+            return Reason("sample_unit", "it adds rows to those that the sampler names.")
+        if self._pin_memory:
+            return Reason("pin_memory", "TorchRL copies each batch to pinned memory.")
+        if self._writer.tracks_generations:
+            return writer_obstacle(self._writer)
+        return None
+
+    def _write_obstacle(self) -> Reason | None:
+        if obstacle := self._obstacle():
+            return obstacle
+        if self._dim_extend:
+            return Reason("dim_extend", "new data is transposed before it is written.")
+        return writer_obstacle(self._writer)
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False, **wait: Any) -> Any:
+        size = self._size_for_fast_sample(batch_size)
+        if size is None or wait:
+            return super().sample(batch_size, return_info, **wait)
+        batch, info = self._next_sample(size)
+        return (batch, self._on_storage_device(info)) if return_info else batch
+
+    def _size_for_fast_sample(self, batch_size: int | None) -> int | None:
+        """The batch size, or None if TorchRL's ``sample`` must warn, wait, raise or do the work."""
+        if is_compiling() or self._read_obstacle() or not self._storage.initialized:
+            return None
+        if self._service_shutdown or self._sample_dependency is not None:
+            return None
+        size = self._batch_size if batch_size is None else batch_size
+        if self._batch_size not in (None, size) and not self._warned_batch_size_conflict:
+            return None
+        return size
+
+    def _next_sample(self, size: int) -> Sample:
+        batch, info = self._prefetched(size) if self._prefetch else self._sample(size)
+        rows = info["index"]
+        with self._readiness_condition:
+            self._sample_call_count_value += 1
+            self._sampled_item_count_value += (rows[0] if type(rows) is tuple else rows).numel()
+        return batch, info
+
+    def _prefetched(self, size: int) -> Sample:
+        """The oldest batch of the queue, which is then filled up again."""
+        with self._futures_lock:
+            queue = self._prefetch_queue
+            sample = queue.popleft().result() if queue else self._sample(size)
+            if self._prefetches_in_line is None:
+                self._prefetches_in_line = self._is_cheap(sample[0])
+            while len(queue) < min(self._prefetch_cap, batches_left(self._sampler)):
+                if self._prefetches_in_line:
+                    done: Future[Sample] = Future()
+                    done.set_result(self._sample(size))
+                    queue.append(done)
+                else:
+                    queue.append(self._prefetch_executor.submit(self._sample, size))
+        return sample
+
+    def _is_cheap(self, batch: Any) -> bool:
+        """Whether a batch is small, and made by no code that a thread could run meanwhile."""
+        if self._collate_fn is not keep_batch or self._has_transforms():
+            return False
+        if type(batch) is TensorDict:
+            return batch.bytes() < SMALL_BATCH_BYTES
+        return type(batch) in TENSORS and batch.nbytes < SMALL_BATCH_BYTES
+
+    def _sample(self, batch_size: int) -> Sample:
+        return self._gather_sample(batch_size) or super()._sample(batch_size)
+
+    def _gather_sample(self, batch_size: int) -> Sample | None:
+        if is_compiling() or self._read_obstacle() or not self._storage.initialized:
+            return None
+        storage, sampler = self._storage, self._sampler
+        with self._replay_lock:
+            if type(sampler) is RandomSampler and (length := length_of(storage)):
+                size, device = (batch_size,), storage.device
+                index, info = torch.randint(length, size, generator=self._rng, device=device), {}
+            else:
+                index, info = sampler.sample(storage, batch_size)
+            info["index"] = index
+            rows, stored = index[0] if type(index) is tuple else index, stored_in(storage)
+            if storage.device is not None:
+                rows = rows.to(storage.device)
+            if rows.ndim == 1 and (type(stored) is TensorDict or type(stored) in TENSORS):
+                batch = gather(stored, rows)
+            else:
+                batch = storage.get(rows)
+        batch = name_dimensions(sampler, self._collate_fn(batch))
+        if self._has_transforms():
+            batch = transform_sample(self._transform, batch)
+        return batch, info
+
+    def _has_transforms(self) -> bool:
+        return self._transform is not None and len(self._transform) > 0
+
+    def _on_storage_device(self, info: dict[Any, Any]) -> dict[Any, Any]:
+        device = self._storage.device
+        return info if device is None else tree_map(lambda value: value.to(device), info)
+
+    def _extend(self, data: Any, *, update_priority: bool = True) -> torch.Tensor:
+        rows = self._write(data, batch_dims=1)
+        if rows is None:
+            self._check_shapes(data, self.dim_extend)
+            return super()._extend(data, update_priority=update_priority)
+        return rows
+
+    def _add(self, data: Any) -> int:
+        row = self._write(data, batch_dims=0)
+        if row is None:
+            self._check_shapes(data, None)
+            return super()._add(data)
+        return row
+
+    def _write(self, data: Any, batch_dims: int) -> Any:
+        """Write a batch of rows, or one row. Returns where, or None to leave it to TorchRL."""
+        if is_compiling() or self._write_obstacle():
+            return None
+        if not (type(data) is TensorDict or type(data) in TENSORS) or data.ndim < batch_dims:
+            return None
+        storage, writer = self._storage, self._writer
+        count, capacity = data.shape[0] if batch_dims else 1, storage.max_size
+        if not 0 < count <= capacity:
+            return None
+        with self._replay_lock:
+            first = cursor_of(writer)
+            rows = ring_rows(first, count, capacity, data.device) if batch_dims else first
+            if type(writer) is TensorDictRoundRobinWriter:
+                _put(data, "index", rows if batch_dims else torch.tensor(rows, device=data.device))
+            pairs: Pairs = []
+            if not pair_up({"": stored_in(storage)}, {"": data}, batch_dims, pairs):
+                return None
+            write(pairs, first, rows, capacity)
+            record_write(writer, storage, rows, first, count)
+            (self._sampler.extend if batch_dims else self._sampler.add)(rows)
+        with self._readiness_condition:
+            self._readiness_condition.notify_all()
+        return rows
+
+    def _check_shapes(self, data: Any, batch_dim: int | None) -> None:
+        if is_compiling() or type(self._storage) not in STORAGES:
+            return
+        if self._is_tensordict and isinstance(data, TensorDictBase) and "index" in data.keys():  # noqa: SIM118
+            data = data.exclude("index")  # the writer replaces it
+        check_shapes(stored_in(self._storage), data, batch_dim)
+
+
+class TensorDictReplayBuffer(torchrl.TensorDictReplayBuffer, ReplayBuffer):
+    """TorchRL's ``TensorDictReplayBuffer``, on the fast path of `rlnb.ReplayBuffer`."""
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        include_info: bool | None = None,
+        **wait: Any,
+    ) -> Any:
+        size = self._size_for_fast_sample(batch_size)
+        if size is None or wait or include_info is not None:
+            return super().sample(batch_size, return_info, include_info, **wait)
+        batch, info = self._next_sample(size)
+        if isinstance(batch, TensorDictBase):
+            _attach(batch, info, self._storage.device)
+        elif not is_tensorclass(batch):
+            raise RuntimeError("Cannot include info in non-tensordict data")
+        return (batch, self._on_storage_device(info)) if return_info else batch
+
+    def _sample(self, batch_size: int) -> Sample:
+        return self._gather_sample(batch_size) or super()._sample(batch_size)
+
+    def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
+        if self._is_plain(tensordicts):
+            return self._extend(new_like(tensordicts, entries_of(tensordicts).copy()))
+        if update_priority is not False:
+            self._check_priorities(tensordicts)
+        return super().extend(tensordicts, update_priority=update_priority)
+
+    def add(self, data: Any) -> int:
+        if self._is_plain(data) and not isinstance(self._sampler, torchrl.PrioritizedSampler):
+            return self._add(new_like(data, entries_of(data).copy()))
+        self._check_priorities(data)
+        return super().add(data)
+
+    def _is_plain(self, data: Any) -> bool:
+        """Whether `data` has only to be written: no transform sees it, and it has no priority."""
+        if type(data) is not TensorDict or is_compiling() or not self._initialized:
+            return False
+        key = self.priority_key
+        has_priority = key in entries_of(data) if type(key) is str else key in data
+        return not has_priority and not self._has_transforms()
+
+    def _check_priorities(self, data: Any) -> None:
+        """TorchRL sets the priorities of new rows after it has written them, which is too late."""
+        if is_compiling() or not isinstance(data, TensorDictBase):
+            return
+        if isinstance(self.sampler, torchrl.PrioritizedSampler):
+            priorities = data.get(self.priority_key, None)
+            if priorities is not None:
+                check_priorities(as_array(priorities), f"The entry {self.priority_key!r}")
+
+
+def _attach(batch: Any, info: dict[Any, Any], device: torch.device | None) -> None:
+    """Put what the sampler says about a batch into it: the row numbers, weights and so on."""
+    with batch.unlock_() if batch.is_locked else nullcontext():
+        for key, value in info.items():
+            if type(value) is tuple:
+                value = torch.stack(value, -1)
+            _put(batch, key, value if device is None else value.to(device))
+
+
+def _put(batch: Any, key: Any, value: torch.Tensor) -> None:
+    """`batch.set`, without its checks where one look shows that the value fits."""
+    if type(key) is tuple and len(key) == 2 and type(batch) is TensorDict:
+        group = entries_of(batch).get(key[0])
+        if type(group) is TensorDict and batch_size_of(group) == batch_size_of(batch):
+            batch, key = group, key[1]
+    plain = type(key) is str and type(batch) is TensorDict and not is_locked(batch)
+    if (
+        plain
+        and batch_size_of(batch) == value.shape[:1]
+        and device_of(batch) in (None, value.device)
+    ):
+        entries_of(batch)[key] = value
+    else:
+        batch.set(key, expand_as_right(value, batch) if value.ndim < batch.ndim else value)
