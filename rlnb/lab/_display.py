@@ -111,7 +111,12 @@ def source(*definitions: Any) -> Shown:
     """Show the source of functions, classes or modules, read from the installed package."""
     code = "\n\n\n".join(map(source_text, definitions))
     names = ", ".join(getattr(d, "__qualname__", d.__name__) for d in definitions)
-    return Shown(f"Source of {names}", markdown=f"````python\n{code}\n````")
+    # In a narrow window Jupyter breaks lines inside words. A box this wide scrolls instead.
+    width = round(0.6 * max(map(len, code.splitlines()))) + 5
+    box = f'<div style="overflow-x:auto"><div style="min-width:{width}em">'
+    return Shown(
+        f"Source of {names}", markdown=f"{box}\n\n````python\n{code}\n````\n\n</div></div>"
+    )
 
 
 def with_progress(items: Sequence[Item]) -> Iterator[Item]:

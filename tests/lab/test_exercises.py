@@ -59,7 +59,7 @@ def under_no_grad(x, gain):
             "40 random numbers",
         ),
         ({"rules": [lab.without("div")]}, lambda x, g: x.clone().div_(g**-1), "uses `div_`"),
-        ({"rules": [lab.calls(by_loop, at_most=0)]}, by_helper, "calls `by_loop` 1 times"),
+        ({"rules": [lab.calls(by_loop, at_most=0)]}, by_helper, "calls `by_loop`, which"),
     ],
 )
 def test_an_answer_with_the_right_values_is_refused_for_the_stated_reason(options, answer, reason):

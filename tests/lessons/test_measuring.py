@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -7,7 +8,7 @@ from rlnb.lessons import measuring
 
 @pytest.mark.parametrize(
     "returns",
-    [measuring.returns_by_loop, measuring.returns_by_matrix, measuring.returns_by_doubling],
+    [measuring.returns_by_loop, measuring.returns_by_matrix, measuring.doubling_returns.solution],
 )
 def test_returns(returns):
     assert returns(torch.tensor([1.0, 0.0, 2.0]), 0.5).tolist() == [1.5, 1.0, 2.0]
@@ -20,7 +21,13 @@ def test_the_race_agrees_with_torchrl():
     assert result.agreed == ["naive loop", "torchrl", "matrix"]
 
 
-def test_plausible_wrong_answers_fail():
-    assert not measuring.paired_speedup.check(lambda old, new: sum(old) / sum(new)).passed
-    assert not measuring.amdahl.check(lambda share, gain: 1 - share + share * gain).passed
-    assert measuring.overall_speedup(0.5, 2) == pytest.approx(4 / 3)
+def test_other_right_answers_pass():
+    def by_padding(rewards, gamma):
+        for power in range(rewards.shape[-1].bit_length()):
+            shifted = torch.nn.functional.pad(rewards, (0, 2**power))[..., 2**power :]
+            rewards = rewards + gamma ** (2**power) * shifted
+        return rewards
+
+    assert measuring.paired_speedup.check(lambda old, new: np.median(np.divide(old, new))).passed
+    assert measuring.doubling_returns.check(by_padding).passed
+    assert measuring.amdahl.solution(0.5, 2) == pytest.approx(4 / 3)

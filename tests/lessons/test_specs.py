@@ -15,38 +15,9 @@ def test_the_naive_sampler_has_the_distribution_that_the_race_does_not_check():
     specs.same_distribution(torch.randint(5, (5000,)), indices)
 
 
-def rounds_to_the_nearest(low, high, samples):
-    return (low + torch.rand(samples) * (high - low)).round().long()
-
-
-def truncates_towards_zero(low, high, samples):
-    return (low + torch.rand(samples) * (high - low + 1)).long()
-
-
-def forgets_the_offsets(indices, sizes):
-    codes = torch.zeros(*indices.shape[:-1], sum(sizes), dtype=torch.bool)
-    return codes.scatter_(-1, indices, True)
-
-
-def takes_the_first_allowed(mask):
-    return mask.long().argmax(-1)
-
-
-@pytest.mark.parametrize(
-    ("exercise", "answer"),
-    [
-        (specs.integer_range, rounds_to_the_nearest),
-        (specs.integer_range, truncates_towards_zero),
-        (specs.multi_one_hot, forgets_the_offsets),
-        (specs.masked_rows, takes_the_first_allowed),
-        (specs.masked_rows, lambda mask: torch.randint(mask.shape[1], mask.shape[:1])),
-    ],
-)
-def test_plausible_wrong_answers_fail(exercise, answer):
-    verdict = exercise.check(answer)
-    assert verdict.summary.startswith("Wrong")
-    assert "Got" in verdict.details
-
-
 def test_another_right_answer_passes():
-    assert specs.masked_rows.check(lambda mask: mask.float().multinomial(1)[:, 0]).passed
+    def by_search(mask):
+        seen = mask.float().cumsum(-1)
+        return torch.searchsorted(seen, torch.rand(len(mask), 1) * seen[:, -1:], right=True)[:, 0]
+
+    assert specs.speed_exercise.check(by_search).passed

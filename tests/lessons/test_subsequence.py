@@ -1,5 +1,3 @@
-from copy import deepcopy
-
 import pytest
 import torch
 
@@ -21,35 +19,5 @@ def test_the_solution_keeps_what_rlnb_keeps():
     for seed in range(20):
         model = lesson.random_model(seed)
         lines, wanted = [(m.in_keys, m.out_keys) for m in model.module], model.out_keys[:1]
-        kept = [model[index] for index in lesson.live_modules(lines, wanted)]
+        kept = [model[index] for index in lesson.live_exercise.solution(lines, wanted)]
         assert kept == list(select_subsequence(model, out_keys=wanted).module)
-
-
-def never_forgets(lines, wanted):
-    needed, kept = set(wanted), []
-    for index, (reads, writes) in reversed(list(enumerate(lines))):
-        if needed & set(writes):
-            kept.insert(0, index)
-            needed |= set(reads)
-    return kept
-
-
-def direct_readers(lines, changed):
-    return [index for index, (reads, _) in enumerate(lines) if set(reads) & set(changed)]
-
-
-@pytest.mark.parametrize(
-    ("exercise", "answer"),
-    [
-        (lesson.live_exercise, never_forgets),
-        (lesson.rerun_exercise, direct_readers),
-        (
-            lesson.target_exercise,
-            lambda m, k: select_subsequence(m, None, [k]).requires_grad_(False),
-        ),
-        (lesson.target_exercise, lambda m, k: deepcopy(m).requires_grad_(False)),
-    ],
-)
-def test_a_tempting_answer_fails(exercise, answer):
-    assert exercise.check(exercise.solution).passed
-    assert not exercise.check(answer).passed

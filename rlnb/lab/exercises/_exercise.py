@@ -24,6 +24,7 @@ class Exercise:
             under a fixed seed, so that a function may change its arguments.
         agree: `agree(expected, actual)` raises or returns False if the answer is wrong.
         run: `run(function, *arguments)` returns what to compare, if not the function's result.
+            It may raise `Disagreement` to refuse the answer in its own words.
         gradients: Also compare the result's gradient by every tensor in the arguments that
             requires one, a module's parameters included.
         unchanged: The names of arguments that the answer must leave as they were.

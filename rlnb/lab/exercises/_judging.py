@@ -152,6 +152,8 @@ def _parameter_names(exercise: "Exercise") -> list[str]:
 
 
 def _failure_from(error: Exception, answer: Answer, index: int) -> Failure:
+    if isinstance(error, Disagreement):  # the exercise's own `run` says what is wrong
+        return Failure(index, str(error), str(error))
     reason, own, entry = f"It raised {describe_error(error)}", None, error.__traceback__
     while entry is not None:
         if entry.tb_frame.f_globals is namespace_of(answer):

@@ -59,9 +59,11 @@ def calls(target: str | Callable[..., Any], at_most: int) -> Rule:
         function = inspect.unwrap(getattr(called, "forward", called))
         times = work.calls[getattr(function, "__code__", None) or function.__call__.__code__]
         name = target if isinstance(target, str) else function.__qualname__
-        if times > at_most:
-            return f"It calls `{name}` {times:,} times, and the budget is {at_most:,}."
-        return None
+        if times <= at_most:
+            return None
+        if at_most == 0:
+            return f"It calls `{name}`, which this exercise does without."
+        return f"It calls `{name}` {times:,} times, and the budget is {at_most:,}."
 
     return rule
 

@@ -1,6 +1,6 @@
-"""Lesson 3, stepping the MDP: the naive step, the workloads and the exercises."""
+"""The naive step, and the records that it is raced on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,26 +8,8 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torchrl.envs import GymEnv
 from torchrl.envs.utils import step_mdp as torchrl_step_mdp
 
-from rlnb._internals.containers import new_like
-from rlnb.lab import Benchmark, Candidate, Exercise
-from rlnb.mdp import _overlay_entries as overlay_entries
+from rlnb.lab import Benchmark, Candidate
 from rlnb.mdp import step_mdp
-
-__all__ = [
-    "BENCHMARKS",
-    "EXERCISES",
-    "candidates",
-    "centre_exercise",
-    "differing_members",
-    "memory",
-    "naive_step",
-    "new_like",
-    "overlay_entries",
-    "overlay_exercise",
-    "team_exercise",
-    "transition",
-    "with_strings",
-]
 
 Device = torch.device | str
 
@@ -139,75 +121,3 @@ BENCHMARKS = [
     Benchmark("mdp/only-action", "step_mdp, keeping only the root's action", _only_the_action),
     Benchmark("mdp/strings-32", "step_mdp, a string for each of 32 rows", _on(with_strings, 32)),
 ]
-
-
-def overlay(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    result = {**old, **new}
-    for key, value in result.items():
-        if isinstance(value, dict):
-            result[key] = overlay(old.get(key, {}), new.get(key, {}))
-    return result
-
-
-def _overlay_cases() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    yield {"obs": 0, "memory": 7}, {"obs": 1}
-    yield {"arm": {"angle": 0, "goal": 5}}, {"arm": {"angle": 1}}
-    yield {"obs": 0}, {"obs": 1, "camera": {"pixels": 2}}
-    yield {"plan": {"goal": 3}}, {"obs": 1}
-    yield {"a": {"b": {"c": 0, "d": 1}}, "e": {"f": {"g": 2}}}, {"a": {"b": {"c": 3}}}
-    yield {}, {}
-
-
-def _dicts_in(tree: Any) -> set[int]:
-    return {id(tree)}.union(*map(_dicts_in, tree.values())) if isinstance(tree, dict) else set()
-
-
-def _run_overlay(function: Callable[..., Any], old: Any, new: Any) -> dict[str, Any]:
-    result = function(old, new)
-    shared = _dicts_in(result) & (_dicts_in(old) | _dicts_in(new))
-    return {"result": result, "dicts shared with the inputs": len(shared), "inputs": (old, new)}
-
-
-def step_team(now: TensorDict, following: TensorDict) -> TensorDict:
-    pairs = zip(now.tensordicts, following.tensordicts, strict=True)
-    members = [old.copy().update(new) for old, new in pairs]
-    return lazy_stack(members, following.stack_dim)
-
-
-def _team_cases() -> Iterator[tuple[TensorDict, TensorDict]]:
-    for agents, lidar, batch, dim in [(2, 0, [], 0), (2, 1, [], 0), (3, 1, [2], 0), (3, 1, [2], 1)]:
-        now, following = (
-            [TensorDict(obs=torch.randn(*batch, 1 + i), batch_size=batch) for i in range(agents)]
-            for _ in range(2)
-        )
-        if lidar:
-            now[0]["memory"], following[1]["lidar"] = torch.randn(2, *batch, 2)
-        yield lazy_stack(now, dim), lazy_stack(following, dim)
-
-
-def _run_team(function: Callable[..., Any], now: Any, following: Any) -> dict[str, Any]:
-    return {"result": function(now, following), "now afterwards": now}
-
-
-def step_and_centre(record: TensorDict, mean: torch.Tensor) -> TensorDict:
-    result = step_mdp(record)
-    result["obs"] = result["obs"] - mean  # a new tensor, in a container that is ours alone
-    return result
-
-
-def _centre_cases() -> Iterator[tuple[TensorDict, torch.Tensor]]:
-    for width in (1, 2, 3):
-        old, new, memory, mean = torch.randn(4, width)
-        yield TensorDict(obs=old, memory=memory, action=1, next={"obs": new, "reward": 0.0}), mean
-
-
-def _run_centre(function: Callable[..., Any], record: Any, mean: Any) -> dict[str, Any]:
-    result = function(record, mean)
-    copied = result["memory"] is not record["memory"]
-    return {"result": result, "record afterwards": record, "memory was copied": copied}
-
-
-overlay_exercise = Exercise(overlay, _overlay_cases, run=_run_overlay)
-team_exercise = Exercise(step_team, _team_cases, run=_run_team)
-centre_exercise = Exercise(step_and_centre, _centre_cases, run=_run_centre)
-EXERCISES = [overlay_exercise, team_exercise, centre_exercise]

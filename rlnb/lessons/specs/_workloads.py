@@ -1,6 +1,6 @@
-"""Lesson 02: naive samplers, the workloads that race them, and the exercises."""
+"""Naive samplers, and the workloads that race them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,30 +20,8 @@ from torchrl.data import (
     Unbounded,
 )
 
-from rlnb.lab import Benchmark, Candidate, Exercise
+from rlnb.lab import Benchmark, Candidate
 from rlnb.specs import rand, sampler, to_numpy
-from rlnb.specs._discrete import OneHotPlan
-from rlnb.specs._masks import draw_allowed
-from rlnb.specs._ranges import UniformPlan
-
-__all__ = [
-    "BENCHMARKS",
-    "EXERCISES",
-    "OneHotPlan",
-    "UniformPlan",
-    "bounded",
-    "composite",
-    "draw_allowed",
-    "integer_range",
-    "kinds",
-    "masked",
-    "masked_rows",
-    "memory",
-    "multi_one_hot",
-    "one_hot",
-    "p_value",
-    "same_distribution",
-]
 
 Candidates = dict[str, Any]
 Device = torch.device | str
@@ -258,57 +236,3 @@ BENCHMARKS = [
         partial(_conversion, _torque, 1, True),
     ),
 ]
-
-
-def draw_integers(low: int, high: int, samples: int) -> Tensor:
-    return low + (torch.rand(samples) * (high - low + 1)).long()
-
-
-def _ranges() -> Iterator[tuple[int, int, int]]:
-    return ((low, high, 5000) for low, high in [(0, 1), (0, 2), (3, 3), (-2, 2), (-7, -4), (5, 20)])
-
-
-def encode_variables(indices: Tensor, sizes: list[int]) -> Tensor:
-    widths = torch.tensor(sizes)
-    starts = widths.cumsum(0) - widths
-    codes = torch.zeros(*indices.shape[:-1], sum(sizes), dtype=torch.bool)
-    return codes.scatter_(-1, indices + starts, True)
-
-
-def _variables() -> Iterator[tuple[Tensor, list[int]]]:
-    yield torch.tensor([1, 0]), [2, 3]
-    for sizes in ([4], [2, 3], [3, 1, 5, 2]):
-        for shape in ((), (3,), (2, 4)):
-            yield rand(MultiCategorical(sizes, remove_singleton=False), shape), sizes
-
-
-def draw_from_rows(mask: Tensor) -> Tensor:
-    seen = mask.cumsum(-1)
-    rank = (torch.rand(len(mask), 1) * seen[:, -1:]).long()
-    # The category of that rank comes after every position where `seen` has not passed it.
-    return (seen <= rank).sum(-1)
-
-
-def _masks() -> Iterator[tuple[Tensor]]:
-    yield (torch.tensor([[True, False, True]]),)
-    yield (torch.tensor([[False, True, False], [True, True, True]]),)
-    for categories in (1, 4, 9):
-        yield (torch.rand(4, categories).argsort(-1) <= torch.randint(categories, (4, 1)),)
-
-
-def _draw_often(function: Callable[[Tensor], Tensor], mask: Tensor) -> Tensor:
-    """2,000 draws for each row of the mask, as the columns of the result."""
-    indices = function(mask.repeat(2000, 1))
-    assert indices.shape == (2000 * len(mask),), "return one index for each row"
-    return indices.reshape(2000, len(mask))
-
-
-def _same_columns(expected: Tensor, actual: Tensor) -> None:
-    for pair in zip(expected.T, actual.T, strict=True):
-        same_distribution(*pair)
-
-
-integer_range = Exercise(draw_integers, _ranges, agree=same_distribution)
-multi_one_hot = Exercise(encode_variables, _variables)
-masked_rows = Exercise(draw_from_rows, _masks, agree=_same_columns, run=_draw_often)
-EXERCISES = [integer_range, multi_one_hot, masked_rows]

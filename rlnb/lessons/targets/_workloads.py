@@ -1,6 +1,6 @@
-"""Lesson 01: the naive soft update, the networks that it is raced on, and the exercises."""
+"""The naive soft update, and the networks that it is raced on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
@@ -11,25 +11,8 @@ from torch import Tensor, nn
 from torchrl import objectives
 from torchrl.modules import QValueActor
 
-from rlnb._internals.targets import foreach_lerp_
-from rlnb.lab import Benchmark, Candidate, Exercise
+from rlnb.lab import Benchmark, Candidate
 from rlnb.targets import HardUpdate, SoftUpdate
-from rlnb.targets._plan import Plan
-
-__all__ = [
-    "BENCHMARKS",
-    "EXERCISES",
-    "Plan",
-    "candidates",
-    "catching_up",
-    "dqn_loss",
-    "foreach_lerp_",
-    "memory",
-    "mlp",
-    "naive_update",
-    "tied_weights",
-    "with_buffers",
-]
 
 TAU = 0.005
 OBSERVATIONS, ACTIONS = 4, 2
@@ -164,66 +147,3 @@ BENCHMARKS = [
 if find_spec("stable_baselines3"):
     _title = "Soft update, MLP 64×2, against Stable-Baselines3"
     BENCHMARKS.insert(1, Benchmark("targets/sb3", _title, _soft(64, 2), target=4, baseline="sb3"))
-
-
-def tau_for(tau: float, every: int) -> float:
-    # Each update keeps 1 - tau of the gap, so `every` of them keep that to the power `every`.
-    return 1 - (1 - tau) ** every
-
-
-def _rates() -> Iterator[tuple[float, int]]:
-    return ((tau, every) for tau in (0.5, 0.005, 0.1, 0.0, 1.0) for every in (1, 2, 8, 1000))
-
-
-@torch.no_grad()
-def update_with_buffers(source: nn.Module, target: nn.Module, tau: float) -> None:
-    for s, t in zip(source.parameters(), target.parameters(), strict=True):
-        t.lerp_(s, tau)
-    for latest, buffer in zip(source.buffers(), target.buffers(), strict=True):
-        buffer.copy_(latest)  # a running mean is an average already, and a count has none
-
-
-def _networks() -> Iterator[tuple[nn.Module, nn.Module, float]]:
-    def plain() -> nn.Module:
-        return nn.Linear(1, 1)
-
-    def normalised() -> nn.Module:
-        return nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2))
-
-    for tau in (0.5, 0.005, 1.0):
-        for make in (plain, normalised):
-            source, target = make(), make()
-            source(torch.randn(8, 1) + 5)
-            yield source, target, tau
-
-
-def _states_after(function: Callable[..., Any], source: Any, target: Any, tau: float) -> Any:
-    function(source, target, tau)
-    return {"target": dict(target.state_dict()), "source": dict(source.state_dict())}
-
-
-def pairs_once(targets: list[Tensor], sources: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    pairs: dict[int, tuple[Tensor, Tensor]] = {}
-    for target, source in zip(targets, sources, strict=True):
-        if target.data_ptr() != source.data_ptr():
-            pairs.setdefault(target.data_ptr(), (target, source))
-    return list(pairs.values())
-
-
-def _shared_lists() -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    for targets, sources in [
-        ("ab", "cd"),  # nothing is shared, though a and b are equal
-        ("aa", "cc"),  # a tied weight
-        ("eb", "ed"),  # an encoder that both networks use
-        ("aeba", "cedc"),
-        ("e", "e"),
-    ]:
-        for view in (lambda tensor: tensor, Tensor.detach):
-            memory = dict(zip("abcde", map(torch.tensor, [0.0, 0.0, 1.0, 2.0, 3.0]), strict=True))
-            yield [view(memory[t]) for t in targets], [view(memory[s]) for s in sources]
-
-
-catching_up = Exercise(tau_for, _rates)
-with_buffers = Exercise(update_with_buffers, _networks, run=_states_after)
-tied_weights = Exercise(pairs_once, _shared_lists)
-EXERCISES = [catching_up, with_buffers, tied_weights]

@@ -1,7 +1,5 @@
-"""Lesson 4, sub-sequences: the naive versions, the workloads and the exercises."""
+"""Chains and randomly wired models, and the ways to run a part of one."""
 
-from collections.abc import Callable, Iterator
-from copy import deepcopy
 from functools import partial
 from random import Random
 from typing import Any
@@ -11,28 +9,9 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
-from rlnb._internals.modules import is_plain_wrapper, run_layer, shortcut
-from rlnb.lab import Benchmark, Exercise
+from rlnb._internals.modules import run_layer
+from rlnb.lab import Benchmark
 from rlnb.subsequence import select_subsequence
-from rlnb.subsequence._passes import needed_steps
-from rlnb.subsequence._running import run_directly
-
-__all__ = [
-    "BENCHMARKS",
-    "EXERCISES",
-    "candidates",
-    "chain",
-    "is_plain_wrapper",
-    "live_exercise",
-    "memory",
-    "needed_steps",
-    "random_model",
-    "rerun_exercise",
-    "run_directly",
-    "selecting",
-    "shortcut",
-    "target_exercise",
-]
 
 Device = torch.device | str
 Line = tuple[list[str], list[str]]
@@ -97,7 +76,7 @@ BENCHMARKS = [
 ]
 
 
-def _random_lines(seed: int, length: int) -> list[Line]:
+def random_lines(seed: int, length: int) -> list[Line]:
     """The reads and writes of modules that share five keys, and so often overwrite them."""
     draw = Random(seed)
 
@@ -120,70 +99,5 @@ class _Blend(nn.Module):
 
 def random_model(seed: int, length: int = 8) -> TensorDictSequential:
     """A sequence wired at random over the keys "a" to "e"."""
-    lines = _random_lines(seed, length)
+    lines = random_lines(seed, length)
     return TensorDictSequential([TensorDictModule(_Blend(len(r), len(w)), r, w) for r, w in lines])
-
-
-def live_modules(lines: list[Line], wanted: list[str]) -> list[int]:
-    needed, kept = set(wanted), []
-    for index, (reads, writes) in reversed(list(enumerate(lines))):
-        if needed & set(writes):
-            kept.append(index)
-            needed = (needed - set(writes)) | set(reads)  # subtract first: x → x still needs x
-    return kept[::-1]
-
-
-def _live_cases() -> Iterator[tuple[list[Line], list[str]]]:
-    yield [(["a"], ["b"]), (["b"], ["c"]), (["a"], ["d"])], ["c"]
-    yield [(["a"], ["y"]), (["b"], ["y"])], ["y"]
-    yield [(["x"], ["h"]), (["h"], ["h"])], ["h"]
-    for seed in range(30):
-        lines = _random_lines(seed, 3 + seed // 5)
-        yield lines, lines[-1][1]
-
-
-def affected_modules(lines: list[Line], changed: list[str]) -> list[int]:
-    dirty, affected = set(changed), []
-    for index, (reads, writes) in enumerate(lines):
-        if dirty & set(reads):
-            affected.append(index)
-            dirty |= set(writes)
-        else:
-            dirty -= set(writes)  # overwritten by a value that has not changed
-    return affected
-
-
-def _rerun_cases() -> Iterator[tuple[list[Line], list[str]]]:
-    yield [(["x"], ["h"]), (["h", "goal"], ["y"]), (["y"], ["z"]), (["h"], ["v"])], ["goal"]
-    yield [(["a"], ["y"]), (["b"], ["y"]), (["y"], ["z"])], ["a"]
-    for seed in range(30):
-        lines = _random_lines(seed, 3 + seed // 5)
-        yield lines, lines[0][0][:1]
-
-
-def frozen_part(model: TensorDictSequential, key: str) -> TensorDictSequential:
-    # Select first, to copy less. Copy before freezing, or the parent would freeze too.
-    return deepcopy(select_subsequence(model, out_keys=[key])).requires_grad_(False)
-
-
-def _target_cases() -> Iterator[tuple[TensorDictSequential, str]]:
-    for modules, key in [(2, "h1"), (4, "h2"), (4, "h4")]:
-        yield chain(modules, width=2), key
-
-
-def _run_target(function: Callable[..., Any], model: TensorDictSequential, key: str) -> Any:
-    part = function(model, key)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 1
-    return {
-        "output after the model was updated": part(TensorDict(h0=torch.ones(2)))[key],
-        "its weights need gradients": [p.requires_grad for p in part.parameters()],
-        "the model's weights need gradients": [p.requires_grad for p in model.parameters()],
-    }
-
-
-live_exercise = Exercise(live_modules, _live_cases)
-rerun_exercise = Exercise(affected_modules, _rerun_cases)
-target_exercise = Exercise(frozen_part, _target_cases, run=_run_target)
-EXERCISES = [live_exercise, rerun_exercise, target_exercise]

@@ -1,6 +1,6 @@
-"""Lesson 5, vmap: the naive map, the workloads and the exercises."""
+"""The naive map, and the workloads that race it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,27 +11,7 @@ from torchrl.modules import MLP
 
 from rlnb._internals.batching import hide_dim, open_level, restore_dim
 from rlnb.batching import loop_map, vmap
-from rlnb.batching._hiding import hide, restore
-from rlnb.batching._vmap import _map_once as map_once
-from rlnb.lab import Benchmark, Candidate, Exercise
-
-__all__ = [
-    "BENCHMARKS",
-    "EXERCISES",
-    "ensemble_candidates",
-    "gradient_exercise",
-    "hide",
-    "hide_dim",
-    "identity_candidates",
-    "map_once",
-    "memory",
-    "naive_map",
-    "open_level",
-    "pairs_exercise",
-    "restore",
-    "restore_dim",
-    "shape_exercise",
-]
+from rlnb.lab import Benchmark, Candidate
 
 Device = torch.device | str
 
@@ -139,64 +119,3 @@ BENCHMARKS = [
     ),
     Benchmark("vmap/loop", "loop_map of the identity, against unbind and stack", _loop),
 ]
-
-
-def mapped_shape(
-    batch_size: list[int], feature_size: list[int], in_dim: int, out_dim: int
-) -> list[int]:
-    row = list(batch_size)
-    size = row.pop(in_dim)
-    row.insert(out_dim % len(batch_size), size)  # -1 is the last *batch* dimension
-    return row + feature_size
-
-
-def _shape_cases() -> Iterator[tuple[list[int], list[int], int, int]]:
-    for batch in ([2, 3], [2, 3, 4]):
-        dims = [*range(len(batch)), *range(-len(batch), 0)]
-        for in_dim in dims:
-            for out_dim in dims:
-                yield list(batch), [7], in_dim, out_dim
-
-
-def all_pairs(q: Callable[..., torch.Tensor], states: TensorDict, actions: Any) -> torch.Tensor:
-    over_actions = vmap(q, in_dims=(None, 0))
-    return vmap(over_actions, in_dims=(0, None))(states, actions)
-
-
-def _pairs_cases() -> Iterator[tuple[TensorDict, torch.Tensor]]:
-    for states, actions in [(2, 2), (2, 3), (5, 1), (1, 4)]:
-        position, goal = torch.randn(2, states, 2)
-        yield TensorDict(position=position, goal=goal, batch_size=[states]), torch.randn(actions, 2)
-
-
-def _run_pairs(function: Callable[..., Any], states: Any, actions: Any) -> dict[str, Any]:
-    calls = 0
-
-    def q(state: TensorDict, action: torch.Tensor) -> torch.Tensor:
-        nonlocal calls
-        calls += 1
-        miss = state["position"] + action - state["goal"]
-        return -torch.dot(miss, miss)
-
-    return {"result": function(q, states, actions), "calls of q": calls}
-
-
-def gradient_norms(weight: torch.Tensor, batch: TensorDict) -> torch.Tensor:
-    def loss(weight: torch.Tensor, row: TensorDict) -> torch.Tensor:
-        return (row["obs"] @ weight - row["target"]) ** 2
-
-    return vmap(lambda row: torch.func.grad(loss)(weight, row).norm())(batch)
-
-
-def _gradient_cases() -> Iterator[tuple[torch.Tensor, TensorDict]]:
-    for rows, width in [(1, 2), (2, 2), (5, 3), (16, 4)]:
-        batch = TensorDict(
-            obs=torch.randn(rows, width), target=torch.randn(rows), batch_size=[rows]
-        )
-        yield torch.randn(width), batch
-
-
-shape_exercise = Exercise(mapped_shape, _shape_cases)
-pairs_exercise = Exercise(all_pairs, _pairs_cases, run=_run_pairs)
-gradient_exercise = Exercise(gradient_norms, _gradient_cases)
-EXERCISES = [shape_exercise, pairs_exercise, gradient_exercise]
