@@ -1,4 +1,6 @@
+import io
 import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import nbformat
@@ -19,6 +21,7 @@ BENCHMARKS = [
     Benchmark("sum/right", "Agrees", lambda: {"torchrl": ones, "rlnb": ones}, target=1e9),
     Benchmark("wrong", "Differs", lambda: {"torchrl": ones, "rlnb": lambda: 2 * ones()}),
     Benchmark("gpu", "Needs CUDA", dict, device="cuda"),
+    Benchmark("compiled/sum", "τ", lambda: {"torchrl": ones, "rlnb": ones}),
 ]
 
 
@@ -69,7 +72,30 @@ def test_a_wrong_result_fails_the_run_and_the_rest_are_measured(run):
 
 
 def test_list_measures_nothing(run):
-    assert run("bench", "--list")[1].split() == ["sum/right", "Agrees", "wrong", "Differs"]
+    assert run("bench", "--list")[1].split() == [
+        "sum/right",
+        "Agrees",
+        "wrong",
+        "Differs",
+        "compiled/sum",
+        "τ",
+    ]
+
+
+def test_compiled_benchmarks_run_only_when_named(run):
+    _, table, remarks = run("bench", "--seconds", 0.01)
+    assert "compiled/" not in table
+    assert "python -m rlnb bench compiled/" in remarks
+    _, table, remarks = run("bench", "compiled/", "--seconds", 0.01)
+    assert "| compiled/sum" in table
+    assert "Skipping" not in remarks
+
+
+def test_output_that_is_redirected_on_windows_can_lack_a_letter(run):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    with redirect_stdout(stream):
+        assert run("bench", "compiled", "--list")[0] == 0
+    assert stream.buffer.getvalue().split() == [b"compiled/sum", rb"\u03c4"]
 
 
 @pytest.mark.parametrize(

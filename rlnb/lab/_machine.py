@@ -58,11 +58,11 @@ def summarise_machine(machine: dict[str, Any]) -> str:
 
 def synchronise() -> None:
     """Wait for the work queued on a GPU. Without this, a clock measures only the queueing."""
-    if _accelerator_in_use():
+    if accelerator_in_use():
         torch.accelerator.synchronize()
 
 
-def _accelerator_in_use() -> bool:
+def accelerator_in_use() -> bool:
     # Starting CUDA takes seconds and memory, which a measurement on the CPU should not pay.
     device = torch.accelerator.current_accelerator()
     if device is None or device.type == "cuda":
@@ -74,9 +74,10 @@ def _accelerator_in_use() -> bool:
 def rewinding_randomness() -> Iterator[None]:
     """Leave the global random generators as they were found."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    device = torch.accelerator.current_accelerator()
+    devices = range(torch.accelerator.device_count()) if accelerator_in_use() else []
     try:
-        with torch.random.fork_rng(devices=devices, device_type="cuda"):
+        with torch.random.fork_rng(devices=devices, device_type=device.type if device else "cuda"):
             yield
     finally:
         random.setstate(python_state)

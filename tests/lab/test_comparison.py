@@ -2,6 +2,7 @@ import json
 import math
 import random
 from collections import namedtuple
+from importlib.metadata import PackageNotFoundError
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -227,3 +228,11 @@ def test_cuda_work_has_finished_when_compare_returns():
     result = rlnb.compare({"a": lambda: x @ x}, seconds=0.05)
     assert torch.cuda.current_stream().query()
     assert result.machine["gpu"]
+
+
+def test_a_clone_that_is_not_installed_can_compare(clock, monkeypatch):
+    def absent(package):
+        raise PackageNotFoundError(package)
+
+    monkeypatch.setattr("rlnb.lab._machine.version", absent)
+    assert rlnb.compare({"a": clock.taking(0.1)}).machine["rlnb"] == "not installed"
