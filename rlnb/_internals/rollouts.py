@@ -8,7 +8,15 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torchrl.data import tensor_specs
-from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, Transform, TransformedEnv
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    GymWrapper,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+)
 from torchrl.envs.utils import (
     _aggregate_end_of_traj,
     _make_compatible_policy,
@@ -17,13 +25,30 @@ from torchrl.envs.utils import (
 
 Step = Callable[[TensorDictBase], TensorDictBase]
 
-# The methods that each shortcut stands in for. An env that replaces one of them keeps its own.
+# The methods that each fast path stands in for. An env that replaces one of them keeps its own.
 STEP_METHODS = ("step", "_step_proc_data", "_assert_tensordict_shape")
 MDP_METHODS = ("step_and_maybe_reset", "_step_and_maybe_reset")
 RULE_METHODS = ("maybe_reset", "any_done")
 RESET_METHODS = ("reset", "_reset_proc_data", "_reset_check_done", "_resolve_set_state")
 GYM_METHODS = ("_step", "read_action", "read_done", "read_obs", "read_reward")
 TRANSFORM_METHODS = ("_step", "_call", "inv", "_inv_call")
+
+# The attributes whose values the engine reads once, when it decides how to step an env.
+ENV_SETTINGS = (
+    *STEP_METHODS,
+    *MDP_METHODS,
+    *RULE_METHODS,
+    *RESET_METHODS,
+    *GYM_METHODS,
+    *("rand_action", "_run_type_checks", "_device", "_batch_size", "_input_spec", "_output_spec"),
+    *("_compiled_step_and_maybe_reset", "_torchrl_native_autoreset", "_envs", "_env"),
+    *("wrapper_frame_skip", "_info_dict_reader", "_convert_actions_to_numpy"),
+)
+TRANSFORM_SETTINGS = (
+    *TRANSFORM_METHODS,
+    *("_in_keys", "_out_keys", "_in_keys_inv", "_missing_tolerance"),
+    *("step_count_key", "truncated_key", "init_key", "primers"),
+)
 
 
 def overridden(instance: object, base: type, names: Iterable[str]) -> str | None:
@@ -109,9 +134,35 @@ def finished_members(env: EnvBase, data: TensorDictBase) -> torch.Tensor | None:
     return marked.get("_finished", None)
 
 
-def ended_members(env: EnvBase, outcome: TensorDictBase) -> torch.Tensor:
-    """A mask of the batch's shape: where any done flag, at any depth, is set."""
-    return _aggregate_end_of_traj(outcome, done_keys=env.done_keys)
+def ended_members(outcome: TensorDictBase, done_keys: list[Any]) -> torch.Tensor:
+    """A mask of the batch's shape: where any of these flags is set."""
+    return _aggregate_end_of_traj(outcome, done_keys=done_keys)
+
+
+def collections_in(env: EnvBase) -> list[Iterable[Any]]:
+    """Live views of what the env holds in lists and dicts: modules, info readers and specs."""
+    own = vars(env)
+    views = [own["_modules"].values(), own.get("_envs", ()), own.get("_info_dict_reader") or ()]
+    if isinstance(env, TransformedEnv) and type(env.transform) is Compose:
+        views.append(env.transform._modules["transforms"]._modules.values())
+    specs = [own.get("_input_spec"), own.get("_output_spec")]
+    for spec in specs:  # it grows as groups are found
+        if type(spec) is tensor_specs.Composite:
+            views.append(spec._specs.values())
+            specs.extend(views[-1])
+    return views
+
+
+def members_of(env: SerialEnv) -> list[EnvBase]:
+    """The envs inside. They are built now if they do not exist yet, as at any other use."""
+    if env.is_closed:
+        env.state_dict()
+    return env._envs
+
+
+def copies_through_buffers(env: SerialEnv) -> bool:
+    """Whether its members are alike, and their outcomes are gathered in one dense batch."""
+    return bool(env._use_buffers) and not env.share_individual_td
 
 
 def bounds_of(spec: tensor_specs.Bounded) -> tuple[torch.Tensor, torch.Tensor]:

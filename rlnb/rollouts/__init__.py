@@ -19,7 +19,8 @@
 """
 
 from rlnb.rollouts._collect import Collection, collect
-from rlnb.rollouts._paths import RolloutPath, rollout_path
+from rlnb.rollouts._collector import Collector
+from rlnb.rollouts._explaining import RolloutPath, rollout_path
 from rlnb.rollouts._rollout import rollout
 
-__all__ = ["Collection", "RolloutPath", "collect", "rollout", "rollout_path"]
+__all__ = ["Collection", "Collector", "RolloutPath", "collect", "rollout", "rollout_path"]

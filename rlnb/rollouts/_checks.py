@@ -12,8 +12,8 @@ from typing import Any
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import Size, Tensor
-from torchrl.data import Composite, NonTensor, StackedComposite, TensorSpec
-from torchrl.envs import EnvBase, ParallelEnv, TransformedEnv
+from torchrl.data import Composite, NonTensor, OneHot, StackedComposite, TensorSpec
+from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, TransformedEnv
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import entries_of, is_plain_stack
@@ -34,6 +34,11 @@ def check_policy(policy: object) -> None:
             f"policy must be a module, a function or None, not {type(policy).__name__}. "
             "Check the order of the arguments."
         )
+
+
+def check_capture(capture: object) -> None:
+    if capture is not None and not isinstance(capture, bool):
+        raise TypeError(f"capture must be None, True or False, not {capture!r}.")
 
 
 def as_count(name: str, value: Any, least: int) -> int:
@@ -63,29 +68,33 @@ def _leaves(spec: Any, data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[
         yield (path[0] if len(path) == 1 else path), spec, data
 
 
-def _check_shape(author: str, key: Any, spec: TensorSpec, value: Any, leading: Size) -> None:
+def _misfit(author: str, key: Any, spec: TensorSpec, value: Any, leading: Size) -> str | None:
     if not isinstance(value, Tensor) or value.is_nested:
-        return
+        return None
     expected = leading + spec.shape
     # TorchRL runs with a missing or a spare dimension of one, and -1 stands for any size.
-    if -1 not in expected and value.numel() != expected.numel():
-        raise ValueError(
-            f"The {author} wrote {key!r} with shape {tuple(value.shape)}, but the env's spec says "
-            f"{tuple(expected)}. Change the {author} or the spec so that they agree."
-        )
+    if -1 in expected or value.numel() == expected.numel():
+        return None
+    return (
+        f"The {author} wrote {key!r} with shape {tuple(value.shape)}, but the env's spec says "
+        f"{tuple(expected)}. Change the {author} or the spec so that they agree."
+    )
 
 
 def _leading(env: EnvBase, data: TensorDictBase) -> Size:
     return data.batch_size[: data.ndim - len(env.batch_size)]
 
 
-def check_inputs(env: EnvBase, data: TensorDictBase) -> None:
-    """Compare the first observation and action with their specs."""
+def _misfits(author: str, specs: Composite, env: EnvBase, data: TensorDictBase) -> list[str]:
     leading = _leading(env, data)
-    for key, spec, value in _leaves(env.full_observation_spec, data):
-        _check_shape("env", key, spec, value, leading)
-    for key, spec, value in _leaves(env.full_action_spec, data):
-        _check_shape("policy", key, spec, value, leading)
+    return [text for leaf in _leaves(specs, data) if (text := _misfit(author, *leaf, leading))]
+
+
+def check_inputs(env: EnvBase, data: TensorDictBase) -> None:
+    """Compare the first observation and action with their specs. TorchRL runs if they differ."""
+    misfits = _misfits("env", env.full_observation_spec, env, data)
+    for text in misfits + _misfits("policy", env.full_action_spec, env, data):
+        warnings.warn(text, stacklevel=2)
 
 
 def check_outcome(env: EnvBase, outcome: TensorDictBase) -> None:
@@ -93,17 +102,19 @@ def check_outcome(env: EnvBase, outcome: TensorDictBase) -> None:
     leading = _leading(env, outcome)
     for key, spec, value in _leaves(env.full_observation_spec, outcome):
         if value is None:
-            raise KeyError(
+            text: str | None = (
                 f"The env's step did not return {key!r}, which its observation spec lists. "
                 "Return it, or remove it from the spec."
             )
-        _check_shape("env", key, spec, value, leading)
-        if isinstance(value, Tensor) and value.dtype != spec.dtype:
-            warnings.warn(
+        elif isinstance(value, Tensor) and value.dtype != spec.dtype:
+            text = (
                 f"The env wrote {key!r} as {value.dtype}, but its spec says {spec.dtype}. "
-                "Change the env or the spec so that they agree.",
-                stacklevel=2,
+                "Change the env or the spec so that they agree."
             )
+        else:
+            text = _misfit("env", key, spec, value, leading)
+        if text:
+            warnings.warn(text, stacklevel=2)
 
 
 def check_rewards(env: EnvBase, outcome: TensorDictBase) -> None:
@@ -112,7 +123,36 @@ def check_rewards(env: EnvBase, outcome: TensorDictBase) -> None:
             raise KeyError(
                 f"The env's step did not return {key!r}, which its reward spec lists. Return it."
             )
-        _check_shape("env", key, spec, value, _leading(env, outcome))
+        if text := _misfit("env", key, spec, value, _leading(env, outcome)):
+            raise ValueError(text)
+
+
+def _is_shifted(space: Any) -> bool:
+    parts = getattr(space, "spaces", None)
+    if parts is not None:
+        return any(map(_is_shifted, parts.values() if isinstance(parts, dict) else parts))
+    start = getattr(space, "start", None)
+    return start is not None and bool(start.any())
+
+
+def check_spaces(env: GymWrapper, maps_actions: bool) -> None:
+    """Refuse ``Discrete(n, start=k)``: TorchRL's spec for it counts from 0 whatever ``k`` is."""
+    gym = private.gym_env_of(env)
+    maps_actions = maps_actions or bool(private.overridden(env, GymWrapper, ["read_action"]))
+    space = getattr(gym, "action_space", None)
+    if not maps_actions and _is_shifted(space):
+        raise ValueError(
+            f"The actions of {space} do not start at 0, but TorchRL would send ones that do. "
+            "Wrap the env in gymnasium.wrappers.TransformAction, with a space that starts at 0."
+        )
+    space = getattr(gym, "observation_space", None)
+    if _is_shifted(space) and any(
+        isinstance(spec, OneHot) for spec in env.full_observation_spec.values(True, True)
+    ):
+        raise ValueError(
+            f"The observations of {space} do not start at 0, so TorchRL would encode them wrongly. "
+            "Wrap the env in gymnasium.wrappers.TransformObservation, with a space that does."
+        )
 
 
 def _memory_keys(policy: TensorDictModuleBase) -> list[Any]:

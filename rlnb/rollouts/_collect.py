@@ -1,10 +1,11 @@
-"""``collect``: the batches of a single-process ``Collector``, on the lean engine."""
+"""``collect``: the batches of a single-process ``Collector``, on rlnb's engine."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.modules import RandomPolicy
@@ -14,8 +15,9 @@ from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.rollouts import _checks
 from rlnb.rollouts._engine import Engine, move
-from rlnb.rollouts._layout import conform, layout_of_step
-from rlnb.rollouts._record import Recorder
+from rlnb.rollouts._layout import conform, has_new_entries, layout_of_step
+from rlnb.rollouts._random import masks_of
+from rlnb.rollouts._runner import Runner
 
 
 def collect(
@@ -28,6 +30,7 @@ def collect(
     exploration_type: ExplorationType = ExplorationType.RANDOM,
     auto_cast_to_device: bool = False,
     storing_device: torch.device | str | int | None = None,
+    capture: bool | None = None,
 ) -> "Collection":
     """Reset ``env`` and return an iterator over the batches that a ``Collector`` would yield.
 
@@ -35,7 +38,7 @@ def collect(
     step sees its current weights. It runs without gradients. The env is never closed.
 
     Args:
-        env: any TorchRL env. ``rollout_path`` says how it will be stepped.
+        env: any TorchRL env. ``rlnb.explain`` says how it will be stepped.
         policy: a function or module on a TensorDict. Without one, actions are random.
         frames_per_batch: steps times envs in each batch, rounded up to whole steps.
         total_frames: stop after this many frames, rounded up to whole batches; -1 for never.
@@ -43,7 +46,10 @@ def collect(
         exploration_type: the exploration mode in which the policy runs.
         auto_cast_to_device: move the data to the policy's device and back at each step.
         storing_device: the device of the batches.
+        capture: whose code may be recorded once and then replayed. None: torch's and TorchRL's.
+            True: yours too, in the policy, the transforms and a torch env. False: nobody's.
     """
+    _checks.check_capture(capture)
     _checks.check_env(env)
     _checks.check_policy(policy)
     frames_per_batch = _checks.as_count("frames_per_batch", frames_per_batch, least=1)
@@ -53,6 +59,7 @@ def collect(
     device = None if storing_device is None else torch.device(storing_device)
     if policy is None:
         policy = RandomPolicy()
+    draws_from_env = type(policy) is RandomPolicy and policy.action_spec is None
     if isinstance(policy, RandomPolicy):
         policy.set_action_spec_from_env(env)
     policy = private.as_tensordict_policy(policy, env, by_position=False)
@@ -61,9 +68,8 @@ def collect(
     if random_frames > 0:
         _checks.check_writes_actions(policy, env)
     steps = -(-frames_per_batch // env.batch_size.numel())
-    return Collection(
-        env, policy, steps, total, random_frames, exploration_type, auto_cast_to_device, device
-    )
+    options = exploration_type, auto_cast_to_device, device, capture, draws_from_env
+    return Collection(env, policy, steps, total, random_frames, *options)
 
 
 class Collection:
@@ -77,6 +83,11 @@ class Collection:
         frames: how many frames it has yielded.
     """
 
+    # The pickles of earlier releases lack these.
+    _runner: Runner | None = None
+    _capture: bool | None = None
+    _draws_from_env = False
+
     def __init__(
         self,
         env: EnvBase,
@@ -87,6 +98,8 @@ class Collection:
         exploration_type: ExplorationType,
         casts: bool,
         storing_device: torch.device | None,
+        capture: bool | None = None,
+        draws_from_env: bool = False,
     ) -> None:
         self.env, self.policy = env, policy
         self.total_frames, self.init_random_frames = total_frames, init_random_frames
@@ -95,11 +108,12 @@ class Collection:
         self._steps, self._casts, self._device = steps_per_batch, casts, storing_device
         self._frames_per_batch = steps_per_batch * env.batch_size.numel()
         self._trajectories = 0
-        self._engine: Engine | None = Engine(env, policy, casts=casts)
+        self._capture, self._draws_from_env = capture, draws_from_env
+        engine = self._current_runner().engine
         with torch.no_grad():
             self._data: TensorDictBase | None = self._start()
             _checks.warn_of_lost_memory(policy, self._data)
-            self._layout = layout_of_step(self._engine, self._data)
+            self._layout = layout_of_step(engine, self._data)
 
     def __iter__(self) -> "Collection":
         return self
@@ -129,29 +143,34 @@ class Collection:
         return batch if self._device is None else move(batch, self._device)
 
     def _gather(self) -> TensorDictBase:
-        engine = self._current_engine()
+        runner = self._current_runner()
         # Unset while the env runs ahead of it, so that an interrupt leads to a reset.
         data, self._data = self._data, None
-        if data is None:
-            data = self._start()
-        act = engine.act_at_random if self.frames < self.init_random_frames else engine.act
-        recorder = Recorder(data.ndim)
-        engine.outcomes = {}  # other code has run since, and may have used the env
-        for _ in range(self._steps):
-            row, data, ended = engine.step(act(data), resets=True)
-            recorder.append(row)
-            if ended or engine.delegates or engine.has_reset_rule:
-                self._renumber(data, row)
-        batch = conform(recorder.result(), self._layout)
+        batch, data = runner.batch(
+            self._start() if data is None else data,
+            self._steps,
+            at_random=self.frames < self.init_random_frames,
+            expected=self._steps * len(self) if self.total_frames >= 0 else math.inf,
+            new_ids=self._new_ids,
+        )
+        batch = conform(batch, self._layout)
         self._data = data
         return batch
 
-    def _current_engine(self) -> Engine:
-        if self._engine is None:
-            self._engine = Engine(self.env, self.policy, casts=self._casts)
-        elif self._engine.transforms != private.transforms_of(self.env):
-            raise RuntimeError("The env's transforms have changed. Call collect again.")
-        return self._engine
+    def _current_runner(self) -> Runner:
+        if self._runner is None:
+            # A RandomPolicy would keep the first mask for ever.
+            policy = None if self._draws_from_env and masks_of(self.env) else self.policy
+            engine = Engine(self.env, policy, casts=self._casts, is_kept=True)
+            self._runner, self._route = Runner(engine, self._capture), engine.route
+        engine = self._runner.engine
+        engine.follow_env()
+        if engine.route is not self._route:
+            self._route = engine.route
+            if self._data is not None and has_new_entries(self.env, self._data):
+                self._data = self._start()  # only a reset can supply them
+                self._layout = layout_of_step(engine, self._data)
+        return self._runner
 
     def _start(self) -> TensorDictBase:
         data = copy_containers(self.env.reset())
@@ -161,14 +180,6 @@ class Collection:
     def _new_ids(self, count: int, device: torch.device | None) -> torch.Tensor:
         self._trajectories += count
         return torch.arange(self._trajectories - count, self._trajectories, device=device)
-
-    def _renumber(self, data: TensorDictBase, row: TensorDictBase) -> None:
-        """Give each member whose episode ended in ``row`` a new trajectory id in ``data``."""
-        ids = row.get(("collector", "traj_ids"))
-        ended = private.ended_members(self.env, row.get("next")).to(ids.device)
-        fresh = self._new_ids(int(ended.sum()), ids.device)
-        ids = ids.masked_scatter(ended, fresh).view(ids.shape)
-        data.set("collector", TensorDict(traj_ids=ids, batch_size=data.batch_size))
 
     def state_dict(self) -> dict[str, int]:
         """The counters. For the episodes under way too, pickle the whole object."""
@@ -180,7 +191,7 @@ class Collection:
         self._data = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # The engine holds closures over this env, so a copy plans its own. The pending step is
+        # The runner holds closures over this env, so a copy makes its own. The pending step is
         # cloned because its flags may be one shared tensor, and its arrays views of the env's.
         data = None if self._data is None else self._data.clone()
-        return {**vars(self), "_engine": None, "_data": data}
+        return {**vars(self), "_runner": None, "_route": None, "_data": data}

@@ -16,7 +16,8 @@ def stack_column(column: list[Tensor], dim: int, is_private: bool) -> Tensor:
         if len(others) <= 2 and all(_is_like(flag, usual) for flag in (usual, *others.values())):
             return _repeat(usual, len(column), others, dim)
     stacked = torch.stack(column, dim)
-    if is_private and is_large(usual):
+    # A blank flag goes on being used, so it must not become part of a batch that is handed out.
+    if is_private and is_large(usual) and usual.dtype is not torch.bool:
         _move_into(stacked, column, dim)
     return stacked
 

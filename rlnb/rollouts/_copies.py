@@ -7,6 +7,7 @@ each tensor is copied once, and nothing but the record ever sees the copy.
 
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -62,6 +63,53 @@ def snapshot(data: Any, copies: Copies, outcomes: Copies) -> Any:
     if id(data) in copies and not (isinstance(data, TensorDictBase) and "next" in data):
         return copies[id(data)][0]
     return data.clone()
+
+
+class Copier:
+    """Makes the rows of a record, copying each tensor once.
+
+    Args:
+        done_keys: the env's flags. One that is unset needs no copy: all rows share a blank.
+        constant: a flag that is known to be unset.
+        is_watched: whether other code, such as a callback, is handed the rows.
+    """
+
+    def __init__(self, done_keys: list[Any], constant: Tensor | None, is_watched: bool) -> None:
+        self.done_keys, self.constant, self.is_watched = done_keys, constant, is_watched
+        self.has_flat_flags = all(type(key) is str for key in done_keys)
+        self.blanks: dict[Any, Tensor] = {}
+        self.outcomes: Copies = {}  # the copies of the last step's outcome
+
+    def forget(self) -> None:
+        """Other code is about to run, and may change the last outcome unseen."""
+        self.outcomes = {}
+
+    def save(self, data: TensorDictBase) -> Copies:
+        """Copy the input of a step, before the env can change it."""
+        inputs: Copies = {}
+        save_inputs(data, inputs, self.outcomes)
+        return inputs
+
+    def row(self, stepped: TensorDictBase, inputs: Copies) -> tuple[TensorDictBase, bool]:
+        """The row for ``stepped``, whose ``inputs`` were saved, and whether any flag is set."""
+        outcomes: Copies = {}
+        outcome = entries_of(stepped)["next"] if type(stepped) is TensorDict else stepped["next"]
+        is_flat, ended = self.has_flat_flags and type(outcome) is TensorDict, False
+        for key in self.done_keys:
+            flag = entries_of(outcome).get(key) if is_flat else outcome.get(key, None)
+            if flag is None or id(flag) in outcomes:
+                continue
+            blank = flag if flag is self.constant else self.blanks.get(key)
+            if blank is not flag and (blank is None or not flag.equal(blank)):
+                if flag.any():
+                    ended = True
+                    continue
+                blank = self.blanks[key] = flag.clone()
+            if not self.is_watched and flag.dtype is torch.bool:
+                outcomes[id(flag)] = blank, version_of(flag), flag
+        row = snapshot(stepped, inputs, outcomes)
+        self.outcomes = {} if self.is_watched else outcomes
+        return row, ended
 
 
 def deep_copy(data: Any) -> Any:

@@ -23,8 +23,8 @@ from rlnb._internals.containers import (
     new_like,
 )
 from rlnb.rollouts._checks import check_rewards
-from rlnb.rollouts._gym import GymStep, VectorGymStep
-from rlnb.rollouts._paths import Plan
+from rlnb.rollouts._gym import gym_step
+from rlnb.rollouts._paths import Route
 
 
 class ShapeCheck:
@@ -72,38 +72,64 @@ def _add_presets(outcome: TensorDictBase, presets: TensorDictBase | None) -> Non
 class DirectStep:
     """Stands in for ``env.step``: writes the outcome of an action under "next"."""
 
-    def __init__(self, env: EnvBase, plan: Plan, share_flags: bool) -> None:
-        self.env, self.inner = env, plan.inner
+    def __init__(self, env: EnvBase, route: Route, share_flags: bool) -> None:
+        self.env, self.inner = env, route.inner
         self.batch_size = env.batch_size if env.batch_locked or env.batch_size else None
-        self.gym: GymStep | None = None
-        if plan.uses_gym and plan.inner.batch_size:
-            self.gym = VectorGymStep(plan.inner)
-        elif plan.uses_gym:
-            self.gym = GymStep(plan.inner, share_flags and plan.is_lean)
+        # Gymnasium and the engine's transforms leave their input alone, and give the right shapes.
+        self.is_well_formed = route.uses_gym and None not in route.fast_steps and not route.inverses
+        share_flags = share_flags and self.is_well_formed
+        self.gym = gym_step(route.inner, share_flags) if route.uses_gym else None
         self.constant = self.gym.constant if self.gym else None
-        self.inner_step = private.own_step(plan.inner)
-        self.inverses = [private.inverse_call(each) for each in plan.inverses]
-        self.own_steps = [private.transform_step(each) for each in plan.transforms]
-        self.steps = [lean or own for lean, own in zip(plan.lean, self.own_steps, strict=True)]
-        # Gymnasium steps and lean transforms leave their input alone and return the right shapes.
-        self.is_well_formed = plan.uses_gym and plan.is_lean
+        self.inner_step = private.own_step(route.inner)
+        self.inverses = [private.inverse_call(each) for each in route.inverses]
+        own_steps = [private.transform_step(each) for each in route.transforms]
+        pairs = zip(route.fast_steps, own_steps, strict=True)
+        self.steps = [(fast or own, own) for fast, own in pairs]
         if not self.is_well_formed:
             rewards = env.full_reward_spec
             self.has_rewards = ShapeCheck(rewards).passes
             self.is_complete = ShapeCheck(rewards, env.full_done_spec).passes
-            self.has_inner_flags = ShapeCheck(plan.inner.full_done_spec).passes
+            self.has_inner_flags = ShapeCheck(route.inner.full_done_spec).passes
 
     def step(self, data: TensorDictBase) -> TensorDictBase:
         if type(data) is not TensorDict:
             return self.env.step(data)
-        entries = entries_of(data)
-        if "_step" in entries or self.batch_size not in (None, batch_size_of(data)):
+        if "_step" in entries_of(data) or self.batch_size not in (None, batch_size_of(data)):
             return self.env.step(data)  # a step of some members only, or TorchRL's error
+        given = data if self.is_well_formed or self.inner is self.env else self.invert(data)
+        return self.finish(data, given, self.gym(given) if self.gym else self._step_inner(given))
+
+    def invert(self, data: TensorDict) -> Any:
+        """What the env inside the transforms is given."""
+        data = copy_containers(data)
+        for invert in self.inverses:
+            data = invert(data)
+        return data
+
+    def _step_inner(self, data: TensorDict) -> TensorDictBase:
+        outcome = self.inner_step(data)
+        if type(outcome) is TensorDict:
+            # The env may return one container at every step, and entries are about to be added.
+            return new_like(outcome, entries_of(outcome).copy())
+        if not isinstance(outcome, TensorDictBase) and not hasattr(outcome, "batch_size"):
+            raise TypeError(
+                f"{type(self.inner).__name__}._step returned {type(outcome).__name__}. Return a "
+                "TensorDict of the next observation, the reward and the done flags."
+            )
+        return outcome
+
+    def finish(self, data: TensorDict, given: Any, outcome: TensorDictBase) -> TensorDictBase:
+        """Pass the inner env's ``outcome`` through the transforms, and put it into ``data``."""
+        entries = entries_of(data)
         presets = entries.get("next")
-        if self.inner is self.env:
-            outcome = self._step_inner(data)
-        else:
-            outcome = self._step_transformed(data, presets)
+        if self.inner is not self.env:
+            if self.inverses:
+                _add_presets(outcome, given.get("next", None))
+            _add_presets(outcome, presets)
+            if not self.gym and not self.has_inner_flags(outcome):
+                private.complete_flags(self.inner, outcome)
+            for step, own_step in self.steps:
+                outcome = (step if type(outcome) is TensorDict else own_step)(given, outcome)
         if not self.is_well_formed and not self.is_complete(outcome):
             outcome = self._complete(outcome)
         if presets is not None:
@@ -118,35 +144,6 @@ class DirectStep:
         else:
             data.set("next", outcome)
         return data
-
-    def _step_inner(self, data: TensorDict) -> TensorDictBase:
-        if self.gym:
-            return self.gym(data)
-        outcome = self.inner_step(data)
-        if type(outcome) is TensorDict:
-            # The env may return one container at every step, and entries are about to be added.
-            return new_like(outcome, entries_of(outcome).copy())
-        if not isinstance(outcome, TensorDictBase) and not hasattr(outcome, "batch_size"):
-            raise TypeError(
-                f"{type(self.inner).__name__}._step returned {type(outcome).__name__}. Return a "
-                "TensorDict of the next observation, the reward and the done flags."
-            )
-        return outcome
-
-    def _step_transformed(self, data: TensorDict, presets: TensorDictBase | None) -> TensorDictBase:
-        if not self.is_well_formed:
-            data = copy_containers(data)
-            for invert in self.inverses:
-                data = invert(data)
-        outcome = self._step_inner(data)
-        if self.inverses:
-            _add_presets(outcome, data.get("next", None))
-        _add_presets(outcome, presets)
-        if not self.gym and not self.has_inner_flags(outcome):
-            private.complete_flags(self.inner, outcome)
-        for step, own_step in zip(self.steps, self.own_steps, strict=True):
-            outcome = (step if type(outcome) is TensorDict else own_step)(data, outcome)
-        return outcome
 
     def _complete(self, outcome: TensorDictBase) -> TensorDictBase:
         if not self.has_rewards(outcome):

@@ -1,4 +1,4 @@
-"""The stepping engine that ``rollout`` and ``collect`` share.
+"""One step at a time, for any env and any policy.
 
 Two streams of data pass through it. The *live* TensorDict goes from the policy to the env and on
 to the next step, and holds the very tensors that they made. Each step also leaves a *row*, a copy
@@ -9,19 +9,18 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
-from rlnb._internals.containers import entries_of
 from rlnb.rollouts import _checks
 from rlnb.rollouts._advance import Advance
-from rlnb.rollouts._copies import Copies, save_inputs, snapshot
+from rlnb.rollouts._copies import Copier
 from rlnb.rollouts._direct import DirectStep
-from rlnb.rollouts._paths import plan_for
-from rlnb.rollouts._policy import Policy, random_policy, run_policy
+from rlnb.rollouts._paths import Settings, route_for
+from rlnb.rollouts._policy import run_policy
+from rlnb.rollouts._random import Policy, random_policy
 from rlnb.rollouts._resets import Reset
 
 
@@ -39,39 +38,69 @@ def _device_of_policy(policy: Any) -> torch.device | None:
     return next((parameter.device for parameter in parameters), None)
 
 
+def _move_back(acted: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+    """Each tensor where it was in ``data``, an env's without a device; new ones beside them."""
+    home = next((leaf.device for leaf in data.values(True, True)), None)
+    return acted.apply(
+        lambda new, old: new.to(home if old is None else old.device),
+        data,
+        default=None,
+        device=None,
+        filter_empty=False,
+    )
+
+
 class Engine:
     """Steps one env with one policy. Without a policy, actions are random.
 
     Args:
         casts: move the data to the policy's device for the policy, and back for the env.
         is_watched: whether other code, such as a callback, is handed the data.
+        is_kept: whether other code runs between its steps, as it does between two batches.
     """
 
     def __init__(
-        self, env: EnvBase, policy: Policy | None, *, casts: bool = False, is_watched: bool = False
+        self,
+        env: EnvBase,
+        policy: Policy | None,
+        *,
+        casts: bool = False,
+        is_watched: bool = False,
+        is_kept: bool = False,
     ) -> None:
-        plan = plan_for(env)
-        self.env, self.policy, self.casts = env, policy, casts
-        self.transforms = private.transforms_of(env)
+        self.env, self.policy, self.casts, self.is_watched = env, policy, casts, is_watched
         self.policy_device = _device_of_policy(policy) if casts else None
-        self.delegates, self.has_reset_rule = plan.delegates, plan.has_reset_rule
-        self.transition, self.constant = env.step, None
-        if plan.is_direct:
-            # A flag can be shared only if nobody who might write to it is handed the data.
-            declares_keys = policy is None or isinstance(policy, TensorDictModuleBase)
-            direct = DirectStep(env, plan, declares_keys and not is_watched)
-            self.transition, self.constant = direct.step, direct.constant
-        self.hook = private.post_step_hook(env)
-        self.advance = Advance(env).successor
+        # A callback, or a policy that is any function, may write to the data or edit the env.
+        self.is_exposed = is_watched or not (
+            policy is None or isinstance(policy, TensorDictModuleBase)
+        )
+        self.is_kept = is_kept
         self.steps = 0
+        self._choose_route()
 
-        self.done_keys = env.done_keys
-        self.has_flat_flags = all(type(key) is str for key in self.done_keys)
-        self.blanks: dict[Any, Tensor] = {}  # an unset flag for each key
-        self.outcomes: Copies = {}  # the copies of the last step's outcome
-        self.is_watched, self.device = is_watched, env.device
+    def _choose_route(self) -> None:
+        env = self.env
+        self.route, self.device = route_for(env), env.device
+        self.direct = None
+        if self.route.is_direct:
+            self.direct = DirectStep(env, self.route, share_flags=not self.is_exposed)
+        self.transition = self.direct.step if self.direct else env.step
+        self.hook = private.post_step_hook(env)
+        self.advance = Advance(env)
+        # These may begin a new episode when no flag of the step is set.
+        self.always_asks = self.route.has_reset_rule or self.hook is not None
+        constant = self.direct.constant if self.direct else None
+        self.copier = Copier(env.done_keys, constant, self.is_watched)
+        self.settings = Settings(env) if self.is_exposed or self.is_kept else None
+        for name in ("act_at_random", "reset_finished"):
+            vars(self).pop(name, None)
 
-    # A short rollout may need neither of these, so they are planned at first use.
+    def follow_env(self) -> None:
+        """Decide again how to step the env, if it has been changed."""
+        if self.settings is not None and not self.settings.are_current():
+            self._choose_route()
+
+    # A short rollout may need neither of these, so they are made at first use.
     @cached_property
     def act_at_random(self) -> Policy:
         return random_policy(self.env)
@@ -80,62 +109,60 @@ class Engine:
     def reset_finished(self) -> Reset:
         return Reset(self.env)
 
-    def act(self, data: TensorDictBase) -> TensorDictBase:
-        """Add the policy's action to ``data``."""
-        if self.casts:
-            data = move(data, self.policy_device)
+    def act(self, data: TensorDictBase, run: Policy | None = None) -> TensorDictBase:
+        """Add the policy's action to ``data``. ``run`` is another way to call the policy."""
         if self.policy is None:
-            result = self.act_at_random(data)
-        else:
-            try:
-                result = run_policy(self.policy, data)
-            except Exception as error:
-                _checks.explain_policy_failure(error, self.policy, data)
-                _checks.add_note(error, f"The policy raised this at step {self.steps}.")
-                raise
-        if result is not data:
+            return self.act_at_random(data)
+        given = data if self.policy_device is None else move(data, self.policy_device)
+        try:
+            result = run_policy(self.policy, given) if run is None else run(given)
+        except Exception as error:
+            _checks.explain_policy_failure(error, self.policy, given)
+            _checks.add_note(error, f"The policy raised this at step {self.steps}.")
+            raise
+        if result is not given:
             if not isinstance(result, (TensorDictBase, dict)):
                 raise TypeError(
                     f"The policy returned {type(result).__name__}. Return the TensorDict with the "
                     "action in it, or wrap a function of tensors in a TensorDictModule."
                 )
-            data.update(result)
-        return move(data, self.env.device) if self.casts else data
+            given.update(result)
+        if not self.casts:
+            return given
+        return _move_back(given, data) if self.device is None else move(given, self.device)
 
     def step(
         self, data: TensorDictBase, resets: bool = False
     ) -> tuple[TensorDictBase, TensorDictBase, bool]:
         """Take the action in ``data``.
 
-        Returns the row to record, the input of the next step, and whether any done flag is set.
-        With ``resets``, finished episodes are replaced by new ones in that input.
+        Returns the row to record, the input of the next step, and whether an episode may have
+        ended. With ``resets``, finished episodes are replaced by new ones in that input.
         """
-        if resets and self.device is not None and data.device != self.device:
-            data = move(data, self.device)  # as `step_and_maybe_reset` does, and `step` does not
-        delegates = resets and self.delegates  # some envs insist on resetting themselves
-
-        inputs: Copies = {}
-        save_inputs(data, inputs, self.outcomes)
-        stepped, following = self._step_and_advance(data, delegates)
-
-        self.outcomes = {}
-        ended = self._read_flags(stepped.get("next") if delegates else following)
-        row = snapshot(stepped, inputs, self.outcomes)
-        if self.is_watched or delegates:
-            self.outcomes = {}  # other code may change them before the next step
-
-        if resets and not delegates and (ended or self.has_reset_rule):
-            following, self.outcomes = self.reset_finished(following), {}
+        if self.is_exposed:
+            self.follow_env()
+        inputs = self.copier.save(data)  # before the env can write to them
+        stepped, following = self._take_action(data, resets)
+        row, ended = self.copier.row(stepped, inputs)  # before a reset can
+        ended = ended or self.always_asks
+        if resets and (ended or self.route.delegates):
+            following = self.restart(following)
         return row, following, ended
 
-    def _step_and_advance(
-        self, data: TensorDictBase, delegates: bool
-    ) -> tuple[TensorDictBase, TensorDictBase]:
-        is_first = self.steps == 0
+    def restart(self, data: TensorDictBase) -> TensorDictBase:
+        """``data``, with new episodes in place of the finished ones."""
+        self.copier.forget()
+        return data if self.route.delegates else self.reset_finished(data)
+
+    def _take_action(self, data: TensorDictBase, resets: bool) -> tuple[Any, Any]:
+        """``data`` with its outcome under "next", and the input of the step that follows."""
+        if resets and self.device is not None and data.device != self.device:
+            data = move(data, self.device)  # as `step_and_maybe_reset` does, and `step` does not
+        is_first, following = self.steps == 0, None
         if is_first:
             _checks.check_inputs(self.env, data)
         try:
-            if delegates:
+            if resets and self.route.delegates:  # some envs insist on resetting themselves
                 stepped, following = self.env.step_and_maybe_reset(data)
             else:
                 stepped = self.transition(data)
@@ -146,24 +173,7 @@ class Engine:
         if is_first and self.hook is None:
             _checks.check_outcome(self.env, stepped.get("next"))
         self.steps += 1
-        if delegates:
+        if following is not None:
             return stepped, following
-        following = self.advance(stepped)
+        following = self.advance.successor(stepped)
         return (stepped, following) if self.hook is None else self.hook(stepped, following)
-
-    def _read_flags(self, data: TensorDictBase) -> bool:
-        """Whether any done flag is set. One that is not needs no copy: all rows share a blank."""
-        is_flat, ended = self.has_flat_flags and type(data) is TensorDict, False
-        for key in self.done_keys:
-            flag = entries_of(data).get(key) if is_flat else data.get(key, None)
-            if flag is None or id(flag) in self.outcomes:
-                continue
-            blank = flag if flag is self.constant else self.blanks.get(key)
-            if blank is not flag and (blank is None or not flag.equal(blank)):
-                if flag.any():
-                    ended = True
-                    continue
-                blank = self.blanks[key] = flag.clone()
-            if not self.is_watched:
-                self.outcomes[id(flag)] = blank, private.version_of(flag), flag
-        return ended

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.data import Composite
+from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import (
@@ -20,7 +22,7 @@ from rlnb._internals.containers import (
     new_stack_like,
     new_tensordict,
 )
-from rlnb.rollouts._engine import Engine
+from rlnb.rollouts._engine import Engine, move
 
 
 def layout_of_step(engine: Engine, first: TensorDictBase) -> TensorDictBase | None:
@@ -49,39 +51,55 @@ def layout_of_step(engine: Engine, first: TensorDictBase) -> TensorDictBase | No
             layout.update(engine.act(first.clone()).select(*unspecified, strict=False))
     # An entry that no spec lists advances like any other, so its next value is kept too.
     layout.get("next").update(unlisted.exclude("collector").clone())
-    return _without_private(layout)
+    return without_private(layout)
 
 
-def _without_private(data: TensorDictBase) -> TensorDictBase:
+def has_new_entries(env: EnvBase, data: TensorDictBase) -> bool:
+    """Whether ``env`` has gained or reshaped an observation since it made ``data``."""
+    specs = env.full_observation_spec
+    if type(data) is not TensorDict or type(specs) is not Composite:
+        return False
+    for key, spec in specs.items():
+        value = entries_of(data).get(key)
+        if value is None or (
+            type(value) is Tensor and -1 not in spec.shape and value.numel() != spec.shape.numel()
+        ):
+            return True
+    return False
+
+
+def without_private(data: TensorDictBase) -> TensorDictBase:
     """Drop the entries whose names begin with an underscore."""
     names = [(key,) if isinstance(key, str) else key for key in data.keys(True)]
     return data.exclude(*[key for key in names if key[-1].startswith("_")])
 
 
 def conform(batch: TensorDictBase, layout: TensorDictBase | None) -> TensorDictBase:
-    """``batch`` with the keys and dtypes of ``layout``, and with no device of its own."""
+    """``batch`` with the keys and dtypes of ``layout``, and with its device or with none."""
     if layout is None or type(batch) is not TensorDict:
-        return _without_private(batch).clear_device_()
-    return _conform(batch, layout, batch.ndim - 1, batch.batch_size[-1], ())
+        return move(without_private(batch), None if layout is None else layout.device)
+    return _conform(batch, layout, batch.ndim - 1, layout.device, ())
 
 
-def _conform(batch: Any, layout: Any, dim: int, steps: int, path: tuple[str, ...]) -> Any:
+def _conform(batch: Any, layout: Any, dim: int, device: Any, path: tuple[str, ...]) -> Any:
     if type(batch) is TensorDict and type(layout) is TensorDict:
         entries, given = {}, entries_of(batch)
         for key, model in entries_of(layout).items():
             value = given.get(key)
             if value is None:
-                value = _zeros(model, dim, steps)
+                value = _zeros(model, dim, batch_size_of(batch)[dim])
             elif type(value) is not Tensor:
-                value = _conform(value, model, dim, steps, (*path, key))
+                value = _conform(value, model, dim, device, (*path, key))
             elif value.dtype != model.dtype:
                 value = _cast(value, model.dtype, (*path, key))
             entries[key] = value
-        return new_tensordict(entries, batch_size_of(batch), None, names_of(batch))
+        return new_tensordict(entries, batch_size_of(batch), device, names_of(batch))
     if is_plain_stack(batch) and is_plain_stack(layout) and batch.stack_dim > dim:
         pairs = zip(batch.tensordicts, layout.tensordicts, strict=True)
-        return new_stack_like(batch, [_conform(*pair, dim, steps, path) for pair in pairs])
-    return _without_private(batch).clear_device_() if isinstance(batch, TensorDictBase) else batch
+        return new_stack_like(batch, [_conform(*pair, dim, device, path) for pair in pairs])
+    if isinstance(batch, TensorDictBase):
+        return move(without_private(batch), device)
+    return batch
 
 
 def _zeros(model: Any, dim: int, steps: int) -> Any:

@@ -1,11 +1,13 @@
-"""Deciding which shortcuts an env allows.
+"""Deciding how an env is stepped.
 
-A shortcut stands in for some of TorchRL's methods. It is taken only if the env has not replaced
+A fast path stands in for some of TorchRL's methods. It is taken only if the env has not replaced
 any of them, and has no option on that they would act upon.
 """
 
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import (
@@ -14,6 +16,7 @@ from torchrl.envs import (
     EnvBase,
     GymEnv,
     GymWrapper,
+    SerialEnv,
     Transform,
     TransformedEnv,
     VecGymEnvTransform,
@@ -21,13 +24,13 @@ from torchrl.envs import (
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.specs import specs_of
-from rlnb.rollouts._checks import check_env, check_policy
-from rlnb.rollouts._policy import describe_policy
-from rlnb.rollouts._transforms import TransformStep, lean_step
+from rlnb.explaining import Reason
+from rlnb.rollouts._checks import check_spaces
+from rlnb.rollouts._transforms import TransformStep, fast_step
 
 
 @dataclass
-class Plan:
+class Route:
     """How the engine steps one env."""
 
     inner: EnvBase  # the env whose own step is called: the base env, if transforms are unpacked
@@ -36,70 +39,108 @@ class Plan:
     delegates: bool = False  # whether the env's own `step_and_maybe_reset` must be called
     has_reset_rule: bool = False  # whether its `maybe_reset` must be asked, whatever the flags
     transforms: tuple[Transform, ...] = ()
-    lean: list[TransformStep | None] = field(default_factory=list)  # one for each transform
+    fast_steps: list[TransformStep | None] = field(default_factory=list)  # one for each transform
     inverses: list[Transform] = field(default_factory=list)  # in the order in which they run
-    reasons: list[str] = field(default_factory=list)
-
-    @property
-    def is_lean(self) -> bool:
-        """Whether no transform runs code of its own."""
-        return None not in self.lean
+    reasons: list[Reason] = field(default_factory=list)
 
 
-def plan_for(env: EnvBase) -> Plan:
-    plan, name = Plan(inner=env), type(env).__name__
+def envs_in(env: EnvBase) -> Iterator[EnvBase]:
+    """``env``, and the envs inside it that live in this process."""
+    yield env
+    if isinstance(env, TransformedEnv):
+        yield from envs_in(env.base_env)
+    elif isinstance(env, SerialEnv):
+        for member in private.members_of(env):
+            yield from envs_in(member)
+
+
+def route_for(env: EnvBase) -> Route:
+    route, name = Route(inner=env), type(env).__name__
+    parts = list(envs_in(env))
+    for part in parts:
+        if isinstance(part, GymWrapper):
+            transforms = (each for outer in parts for each in private.transforms_of(outer))
+            check_spaces(part, maps_actions=any(each.in_keys_inv for each in transforms))
+    cause = None
     if method := private.overridden(env, EnvBase, private.MDP_METHODS):
-        plan.delegates = True
-        plan.reasons.append(f"{name} has its own {method}, so TorchRL steps and resets it")
+        route.delegates, cause = True, f"has its own {method}, so TorchRL steps and resets it."
     elif private.resets_itself(env):
-        plan.delegates = True
-        plan.reasons.append(f"{name} is compiled or resets itself, so TorchRL steps it")
+        route.delegates, cause = True, "is compiled or resets itself, so TorchRL steps it."
     elif method := private.overridden(env, EnvBase, private.STEP_METHODS):
-        plan.reasons.append(f"{name} has its own {method}, so env.step is called")
+        cause = f"has its own {method}, so env.step is called."
     elif env.run_type_checks:
-        plan.reasons.append("run_type_checks is on, so env.step is called")
+        cause = "has run_type_checks on, so env.step is called."
     else:
-        plan.is_direct = True
+        route.is_direct = True
         if isinstance(env, TransformedEnv):
-            _unpack_transforms(env, plan)
-        obstacle = _gym_obstacle(plan.inner, plan.transforms)
-        plan.uses_gym = obstacle is None
-        plan.reasons.insert(0, obstacle or "the Gymnasium env is stepped without its wrapper")
-    if not plan.delegates and (method := private.overridden(env, EnvBase, private.RULE_METHODS)):
-        plan.has_reset_rule = True
-        plan.reasons.append(f"{name} has its own {method}, which is asked after every step")
-    return plan
+            _unpack_transforms(env, route)
+        _find_gym(route)
+    if cause:
+        route.reasons.append(Reason(name, f"{name} {cause}"))
+    if not route.delegates and (method := private.overridden(env, EnvBase, private.RULE_METHODS)):
+        route.has_reset_rule = True
+        cause = f"{name} has its own {method}, which is asked after every step."
+        route.reasons.append(Reason(name, cause, "Set the done flags in its _step."))
+    return route
 
 
-def _unpack_transforms(env: TransformedEnv, plan: Plan) -> None:
-    if type(env) is not TransformedEnv or private.overridden(env, TransformedEnv, ["_step"]):
-        return
-    if type(env.transform) is Compose and private.overridden(
-        env.transform, Compose, private.TRANSFORM_METHODS
+def _unpack_transforms(env: TransformedEnv, route: Route) -> None:
+    own_steps = type(env) is not TransformedEnv or private.overridden(
+        env, TransformedEnv, ["_step"]
+    )
+    if own_steps or (
+        type(env.transform) is Compose
+        and private.overridden(env.transform, Compose, private.TRANSFORM_METHODS)
     ):
+        route.reasons.append(Reason(type(env).__name__, "It applies transforms in its own way."))
         return
     transforms, inverses = private.transforms_of(env), []
     for transform in reversed(transforms):
         # An inverse of unknown kind may ask for a step of some members only.
         base = DTypeCastTransform if isinstance(transform, DTypeCastTransform) else Transform
         if private.overridden(transform, base, ["inv", "_inv_call"]):
-            plan.reasons.append(f"{type(transform).__name__} has its own inverse")
+            name = type(transform).__name__
+            cause = f"{name} has its own inverse, so TorchRL applies all the transforms."
+            route.reasons.append(Reason(name, cause))
             return
-        if base is DTypeCastTransform or transform.in_keys_inv:
+        if transform.in_keys_inv != []:
             inverses.append(transform)
     is_flat = all(type(key) is str for key in env.done_keys) and "done" in env.base_env.done_keys
-    plan.inner, plan.transforms, plan.inverses = env.base_env, transforms, inverses
-    plan.lean = [lean_step(each) if is_flat else None for each in transforms]
-    for transform, lean in zip(transforms, plan.lean, strict=True):
-        how = "is done by the engine" if lean else "runs its own code"
-        plan.reasons.append(f"{type(transform).__name__} {how}")
+    route.inner, route.transforms, route.inverses = env.base_env, transforms, inverses
+    route.fast_steps = [fast_step(each) if is_flat else None for each in transforms]
 
 
-def _gym_obstacle(env: EnvBase, transforms: tuple[Transform, ...]) -> str | None:
+def _find_gym(route: Route) -> None:
+    env, cure = route.inner, ""
+    if isinstance(env, GymWrapper):
+        why = _gym_obstacle(env, route.transforms)
+    elif isinstance(env, SerialEnv):
+        why = _serial_obstacle(env)
+        if isinstance(private.members_of(env)[0], TransformedEnv):
+            why, cure = "its members have transforms", "Put the transforms around the SerialEnv."
+    else:
+        return
+    route.uses_gym = why is None
+    if why is not None:
+        cause = f"Gymnasium is not called directly because {why}."
+        route.reasons.append(Reason(type(env).__name__, cause, cure))
+
+
+def _serial_obstacle(env: SerialEnv) -> str | None:
+    members = private.members_of(env)
+    if type(env) is not SerialEnv or private.overridden(env, SerialEnv, ["_step"]):
+        return "it has its own _step"
+    if not all(isinstance(each, GymWrapper) and not each.batch_size for each in members):
+        return "its members are not single Gymnasium envs"
+    if not private.copies_through_buffers(env) or not _is_flat(env.full_observation_spec):
+        return "its members differ, or it keeps no buffers"
+    if env.device is not None and env.device.type != "cpu":
+        return "it is not on the CPU"
+    return next(filter(None, (_gym_obstacle(each, ()) for each in members)), None)
+
+
+def _gym_obstacle(env: GymWrapper, transforms: tuple[Transform, ...]) -> str | None:
     """Why ``env``'s own step must be called, or None if the Gymnasium env inside will do."""
-    own_step = f"{type(env).__name__}._step is called without env.step around it"
-    if not isinstance(env, GymWrapper):
-        return own_step
     # Imported late: Gymnasium's import changes the warning filters and the environment.
     from gymnasium import Env
     from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
@@ -108,34 +149,32 @@ def _gym_obstacle(env: EnvBase, transforms: tuple[Transform, ...]) -> str | None
     # A vector env that resets itself comes with a reader of last observations, and a transform.
     swaps_final = VecGymEnvTransform in map(type, transforms) and bool(env.batch_size)
     if type(env) not in (GymEnv, GymWrapper):
-        why = "it is a subclass"
-    elif method := private.overridden(env, GymWrapper, private.GYM_METHODS):
-        why = f"it has its own {method}"
-    elif not isinstance(gym, VectorEnv if env.batch_size else Env):
-        why = "it wraps an env of another library"
-    elif not private.takes_arrays(env):
-        why = "it works on tensors"
-    elif env.info_dict_reader and not swaps_final:
-        why = "it reads the info dict"
-    elif env.batch_size and not isinstance(gym.unwrapped, (SyncVectorEnv, AsyncVectorEnv)):
-        why = "it is a vector env of its own kind"
-    elif env.wrapper_frame_skip != 1:
-        why = "it skips frames"
-    elif env.device is not None and env.device.type != "cpu":
-        why = "it is not on the CPU"
-    elif private.encoding_is_checked():
-        why = "CHECK_SPEC_ENCODE is on"
-    elif not _is_flat(observations, "final" if swaps_final else None) or not _is_flat(
-        env.full_action_spec
+        return "it is a subclass"
+    if method := private.overridden(env, GymWrapper, private.GYM_METHODS):
+        return f"it has its own {method}"
+    if not isinstance(gym, VectorEnv if env.batch_size else Env):
+        return "it wraps an env of another library"
+    if not private.takes_arrays(env):
+        return "it works on tensors"
+    if env.info_dict_reader and not swaps_final:
+        return "it reads the info dict"
+    if env.batch_size and not isinstance(gym.unwrapped, (SyncVectorEnv, AsyncVectorEnv)):
+        return "it is a vector env of its own kind"
+    if env.wrapper_frame_skip != 1:
+        return "it skips frames"
+    if env.device is not None and env.device.type != "cpu":
+        return "it is not on the CPU"
+    if private.encoding_is_checked():
+        return "CHECK_SPEC_ENCODE is on"
+    if not (
+        _is_flat(observations, "final" if swaps_final else None) and _is_flat(env.full_action_spec)
     ):
-        why = "its spaces are nested or not numeric"
-    elif len(env.action_keys) != 1 or env.reward_keys != ["reward"]:
-        why = "it has several actions or rewards"
-    elif sorted(env.done_keys) != ["done", "terminated", "truncated"]:
-        why = "its done flags were changed"
-    else:
-        return None
-    return f"{own_step}; Gymnasium is not called directly because {why}"
+        return "its spaces are nested or not numeric"
+    if len(env.action_keys) != 1 or env.reward_keys != ["reward"]:
+        return "it has several actions or rewards"
+    if sorted(env.done_keys) != ["done", "terminated", "truncated"]:
+        return "its done flags were changed"
+    return None
 
 
 def _is_flat(spec: Composite, but: str | None = None) -> bool:
@@ -145,32 +184,28 @@ def _is_flat(spec: Composite, but: str | None = None) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class RolloutPath:
-    """The path that ``rollout`` and ``collect`` take, and the reasons. Print it to read them.
+class Settings:
+    """All that a ``Route`` was decided from: transforms, specs, options and replaced methods."""
 
-    Attributes:
-        name: ``"gymnasium"`` if the Gymnasium env is called directly, ``"direct"`` if the env's
-            ``_step`` is, and ``"general"`` if TorchRL's public stepping methods are.
-        reasons: one sentence for the env, then one for each transform and part of the policy.
-    """
+    def __init__(self, env: EnvBase) -> None:
+        self.attributes: list[tuple[Any, tuple[str, ...]]] = []
+        self.collections = []
+        for part in envs_in(env):
+            self.attributes.append((vars(part).get, private.ENV_SETTINGS))
+            self.collections += private.collections_in(part)
+            for transform in private.transforms_of(part):
+                self.attributes.append((vars(transform).get, private.TRANSFORM_SETTINGS))
+        self.values = self._read()
 
-    name: Literal["gymnasium", "direct", "general"]
-    reasons: tuple[str, ...]
+    def _read(self) -> list[Any]:
+        values: list[Any] = []
+        for get, names in self.attributes:
+            values += map(get, names)
+        for collection in self.collections:
+            values += collection
+        return values
 
-    def __str__(self) -> str:
-        return "\n".join([f"{self.name} path", *(f"- {reason}" for reason in self.reasons)])
-
-
-def rollout_path(env: EnvBase, policy: Any = None) -> RolloutPath:
-    """Say which path ``rollout`` and ``collect`` take for ``env`` and ``policy``, and why.
-
-    Every path gives the same data. This neither steps the env nor calls the policy.
-    """
-    check_env(env)
-    check_policy(policy)
-    plan = plan_for(env)
-    reasons = (*plan.reasons, *(() if policy is None else describe_policy(policy)))
-    if plan.uses_gym:
-        return RolloutPath("gymnasium", reasons)
-    return RolloutPath("direct" if plan.is_direct else "general", reasons)
+    def are_current(self) -> bool:
+        """Whether each is still the very object that it was."""
+        values = self._read()
+        return len(values) == len(self.values) and all(map(operator.is_, values, self.values))

@@ -8,7 +8,6 @@ members, keys and hooks, so a policy may be trained or edited between any two st
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
@@ -17,10 +16,8 @@ from tensordict.nn import (
     set_interaction_type,
     skip_existing,
 )
-from torch import Tensor
 from torchrl import modules
-from torchrl.data import BoundedContinuous, Composite, TensorSpec
-from torchrl.envs import EnvBase, TransformedEnv, exploration_type
+from torchrl.envs import exploration_type
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.modules import (
@@ -31,7 +28,6 @@ from rlnb._internals.modules import (
     hides_outputs,
     is_plain_wrapper,
     members_of,
-    put,
     shortcut,
     shortcuts_allowed,
 )
@@ -139,34 +135,3 @@ def describe_policy(policy: Any) -> Iterator[str]:
             yield from describe_policy(member)
     else:
         yield f"{kind.__name__} is run by the engine"
-
-
-def _draw_from(spec: TensorSpec) -> Tensor:
-    """``spec.rand()``, bit for bit. A box of floats takes half as many operations."""
-    if type(spec) is BoundedContinuous and spec.dtype is torch.float32:
-        low, high = private.bounds_of(spec)
-        is_alike = (
-            low.dtype is high.dtype is spec.dtype and low.device == high.device == spec.device
-        )
-        if is_alike and -1 not in spec.shape:
-            unit = torch.rand(spec.shape, dtype=spec.dtype, device=spec.device)
-            return unit.mul_(high - low).add_(low).clamp_(low, high)
-    return spec.rand(torch.Size())
-
-
-def random_policy(env: EnvBase) -> Policy:
-    """``env.rand_action``, with the same draws but no TensorDict built to hold them."""
-    inner = env.base_env if type(env) is TransformedEnv else env
-    if "rand_action" in vars(env) or private.overridden(inner, EnvBase, ["rand_action"]):
-        return env.rand_action
-    spec = env.full_action_spec
-    is_flat = type(spec) is Composite and all(type(key) is str for key in env.action_keys)
-    if not is_flat or not env.batch_locked or any(leaf is None for leaf in spec.values()):
-        return env.rand_action
-
-    def act(data: TensorDictBase) -> TensorDictBase:
-        for key, leaf in env.full_action_spec.items():  # read anew: a mask may have replaced it
-            put(data, key, _draw_from(leaf))
-        return data
-
-    return act

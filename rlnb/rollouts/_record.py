@@ -142,16 +142,25 @@ class Recorder:
     def append(self, row: TensorDictBase) -> None:
         # Packing waits for the next row, because a callback may still edit the newest.
         if len(self.rows) == CHUNK_STEPS and _is_worth_packing(self.rows[0], self.dim):
-            self.chunks.append(self._stack(self.rows))
-            self.rows = []
+            self._pack()
         self.rows.append(row)
 
+    def extend(self, steps: TensorDictBase) -> None:
+        """Add steps that are stacked already."""
+        self._pack()
+        self.chunks.append(steps)
+
+    def _pack(self) -> None:
+        if self.rows:
+            self.chunks.append(self._stack(self.rows))
+            self.rows = []
+
     def result(self) -> TensorDictBase:
-        last = self._stack(self.rows)
-        if not self.chunks:
-            return last
-        chunks = [*self.chunks, last]
-        layout = _layout(last, self.dim)
+        self._pack()
+        chunks = self.chunks
+        if len(chunks) == 1:
+            return chunks[0]
+        layout = _layout(chunks[0], self.dim)
         if layout is not None and all(_layout(chunk, self.dim) == layout for chunk in chunks):
             return _concatenate(chunks, self.dim)
         rows = [row for chunk in chunks for row in chunk.unbind(self.dim)]

@@ -22,7 +22,7 @@ class Reset:
         self.done_keys = env.done_keys
         self.has_flags = ShapeCheck(env.full_done_spec).passes
         base = TransformedEnv if type(env) is TransformedEnv else EnvBase
-        self.is_lean = (
+        self.is_fast = (
             all(type(key) is str for key in self.done_keys)
             and {"done", "terminated"} <= set(self.done_keys)
             and not private.overridden(env, base, private.RESET_METHODS + private.RULE_METHODS)
@@ -31,7 +31,7 @@ class Reset:
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         # The members that go on keep their values, even if the reset overwrites a shared buffer.
         data = deep_copy(data)
-        if not self.is_lean or type(data) is not TensorDict:
+        if not self.is_fast or type(data) is not TensorDict:
             return self.env.maybe_reset(data)
         finished = entries_of(data)["done"]
         if not finished.any():

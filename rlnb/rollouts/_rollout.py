@@ -1,4 +1,4 @@
-"""``rollout``: the arguments and the result of ``EnvBase.rollout``, on the lean engine."""
+"""``rollout``: the arguments and the result of ``EnvBase.rollout``, on rlnb's engine."""
 
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
@@ -11,7 +11,7 @@ from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.rollouts import _checks
 from rlnb.rollouts._engine import Engine, move
-from rlnb.rollouts._policy import Policy
+from rlnb.rollouts._random import Policy
 from rlnb.rollouts._record import Recorder
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]

@@ -1,7 +1,8 @@
 """The four bookkeeping transforms, for envs whose done flags are all at the top level.
 
 Each does one or two tensor operations a step. In TorchRL each also looks up its keys through its
-parent env, which takes several times as long.
+parent env, which takes several times as long. They serve the steps that are not
+replayed from a recording; every other transform runs its own code there.
 """
 
 from collections.abc import Callable
@@ -85,7 +86,7 @@ _PLANNERS: dict[type, Callable[..., TransformStep | None]] = {
 }
 
 
-def lean_step(transform: Transform) -> TransformStep | None:
+def fast_step(transform: Transform) -> TransformStep | None:
     """A quicker equivalent of ``transform``'s step, if there is one."""
     kind = type(transform)
     if kind not in _PLANNERS or private.overridden(transform, kind, private.TRANSFORM_METHODS):

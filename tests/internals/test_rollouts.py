@@ -93,7 +93,7 @@ def test_which_flags_count():
     data = env.reset().set(("agents", "done"), torch.tensor([[True], [False]]))
     assert not private.is_finished(env, data)
     assert private.finished_members(env, data) is None
-    assert private.ended_members(env, data)
+    assert private.ended_members(data, env.done_keys)
     assert private.finished_members(env, data.set("done", torch.tensor([True]))).tolist() == [True]
 
 

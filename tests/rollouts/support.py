@@ -239,15 +239,19 @@ def assert_rollouts_agree(make, steps=12, **kwargs):
     return actual
 
 
-def assert_collections_agree(make, **kwargs):
+def assert_collections_agree(make, capture=None, same_ids=True, **kwargs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected = list(Collector(*seeded(make), **kwargs))
     state = torch.get_rng_state()
-    actual = list(rlnb.collect(*seeded(make), **kwargs))
-    for pair in zip(expected, actual, strict=True):
-        assert_same(*pair)
-    assert torch.equal(torch.get_rng_state(), state)
+    for ours in (rlnb.Collector, rlnb.collect):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            batches = ours(*seeded(make), **kwargs, capture=capture)
+        actual = list(batches)
+        for pair in zip(expected, actual, strict=True):
+            assert_same(*(pair if same_ids else (each.exclude("collector") for each in pair)))
+        assert torch.equal(torch.get_rng_state(), state)
     return actual
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import InitTracker, StepCounter, TransformedEnv, exploration_type
+from torchrl.envs import StepCounter, TransformedEnv, exploration_type
 from torchrl.modules import RandomPolicy
 
 import rlnb
@@ -136,14 +136,6 @@ def test_a_state_dict_keeps_the_counts_and_begins_a_new_episode():
     (batch,) = second
     assert batch["collector", "traj_ids"].tolist() == [2, 2, 2, 3]
     assert batch["observation"][0] == 0
-
-
-def test_a_transform_added_later_is_an_error():
-    env = TransformedEnv(Walk(), StepCounter())
-    batches = rlnb.collect(env, frames_per_batch=1)
-    env.append_transform(InitTracker())
-    with pytest.raises(RuntimeError, match="Call collect again"):
-        next(batches)
 
 
 def test_a_step_limit_changed_later_holds():

@@ -39,6 +39,10 @@ LEAKS_SCRATCH_KEY = {"nested", "nested, bookkeeping", "differing agents", "diffe
 # TorchRL itself raises on these.
 NO_WAITING = {"vector, disabled"}
 NO_COLLECTOR = {"nested, bookkeeping"}
+# TorchRL's random policy ignores the mask; see test_cases.py.
+NO_COLLECTOR |= {"masked"}
+# TorchRL gives a new trajectory id when one agent is done; see test_cases.py.
+OWN_IDS = {"multi-key", "nested, root done", "serial teams"}
 
 
 @pytest.mark.parametrize(("path", "name"), [(p, name) for p in PATHS for name in PATHS[p]])
@@ -68,7 +72,8 @@ def test_waiting_for_all_leaves_no_scratch_key(name):
 
 @pytest.mark.parametrize("name", sorted(ZOO.keys() - NO_COLLECTOR))
 def test_collection(name):
-    assert_collections_agree(ZOO[name], frames_per_batch=6, total_frames=24, init_random_frames=6)
+    options = {"frames_per_batch": 6, "total_frames": 24, "init_random_frames": 6}
+    assert_collections_agree(ZOO[name], same_ids=name not in OWN_IDS, **options)
 
 
 @pytest.mark.parametrize("make_env", [pendulum, batch], ids=["gymnasium", "batch"])

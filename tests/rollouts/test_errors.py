@@ -15,6 +15,7 @@ import rlnb
 from tests.rollouts.support import (
     Count,
     Walk,
+    assert_rollouts_agree,
     assert_same,
     mlp_policy,
     pendulum,
@@ -105,7 +106,6 @@ def test_out_of_another_length_is_left_alone():
     [
         (TensorDictModule(nn.Linear(3, 1), "obs", "action"), KeyError, "reads \\['obs'\\].*gives"),
         (TensorDictModule(nn.Linear(3, 1), "observation", "a"), KeyError, "needs the action"),
-        (TensorDictModule(nn.Linear(3, 2), "observation", "action"), ValueError, "shape \\(2,\\)"),
         (lambda td: td["observation"][:1], TypeError, "The policy returned Tensor"),
     ],
 )
@@ -118,9 +118,7 @@ def test_a_policy_that_does_not_fit(make, run, policy, error, words):
 @pytest.mark.parametrize(
     ("edit", "error", "words"),
     [
-        (lambda td: td.exclude("observation"), KeyError, "did not return 'observation'"),
         (lambda td: td.exclude("reward"), KeyError, "did not return 'reward'"),
-        (lambda td: td.set("observation", torch.ones(4)), ValueError, "'observation' with shape"),
         (lambda td: td.set("reward", torch.ones(4)), ValueError, "'reward' with shape"),
         (lambda td: td.to_dict(), TypeError, "_step returned dict"),
     ],
@@ -136,9 +134,25 @@ def test_a_missing_action_is_not_hidden_by_random_frames():
         rlnb.collect(Untouchable(), policy, frames_per_batch=1, init_random_frames=1)
 
 
-def test_another_dtype_than_the_specs_warns():
-    with pytest.warns(UserWarning, match="'observation' as torch.float64"):
-        rlnb.rollout(Tampered(lambda td: td.set("observation", td["observation"].double())), 1)
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda td: td.set("observation", td["observation"].double()), "as torch.float64"),
+        (lambda td: td.set("observation", torch.ones(4)), "'observation' with shape"),
+        (lambda td: td.exclude("observation"), "did not return 'observation'"),
+    ],
+)
+def test_an_observation_that_misfits_its_spec_warns_and_runs_as_in_torchrl(edit, words):
+    with pytest.warns(UserWarning, match=words):
+        assert_rollouts_agree(partial(Tampered, edit), 1)
+
+
+def test_an_action_that_misfits_its_spec_warns_and_runs_as_in_torchrl():
+    def make():
+        return pendulum(), TensorDictModule(nn.Linear(3, 2), "observation", "action")
+
+    with pytest.warns(UserWarning, match="The policy wrote 'action' with shape \\(2,\\)"):
+        assert_rollouts_agree(make)
 
 
 @every_run

@@ -19,9 +19,6 @@ from tests.rollouts.zoo import ZOO
 def test_the_report():
     assert str(rlnb.rollout_path(*seeded(ZOO["normalised"]))).splitlines() == [
         "gymnasium path",
-        "- the Gymnasium env is stepped without its wrapper",
-        "- ObservationNorm runs its own code",
-        "- RewardSum is done by the engine",
         "- TensorDictModule is run by the engine",
     ]
 

@@ -81,6 +81,15 @@ def in_float64():
     return GymWrapper(gymnasium.wrappers.DtypeObservation(FreshGymCount(4), np.float64))
 
 
+def pendulum_in_float64(**kwargs):
+    made = gymnasium.make("Pendulum-v1", max_episode_steps=6)
+    return GymWrapper(gymnasium.wrappers.DtypeObservation(made, np.float64), **kwargs)
+
+
+def one_worker():
+    return envs.ParallelEnv(1, pendulum_in_float64, serial_for_single=True)
+
+
 def vector_cartpoles(**kwargs):
     mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
     made = gymnasium.make_vec("CartPole-v1", 3, "sync", mode, max_episode_steps=5)
@@ -142,6 +151,27 @@ GYMNASIUM = {
     "running norm": transformed(pendulum, partial(envs.VecNormV2, ["observation"])),
     "lstm": lambda: recurrent(LSTMModule, pendulum()),
     "gru": lambda: recurrent(GRUModule, pendulum(), num_layers=2),
+    "serial": with_policy(partial(SerialEnv, 2, pendulum), mlp_policy),
+    "serial, bookkeeping": transformed(partial(SerialEnv, 2, cartpole), *bookkeeping),
+    "serial, lstm": lambda: recurrent(LSTMModule, SerialEnv(2, [pendulum, short_pendulum])),
+    "serial, categorical": partial(
+        SerialEnv, 3, partial(cartpole, categorical_action_encoding=True)
+    ),
+    "serial, dict": partial(SerialEnv, 2, lambda: GymWrapper(FreshGymCount(5, as_dict=True))),
+    "serial, lake": partial(SerialEnv, 2, partial(GymEnv, "FrozenLake-v1")),
+    "as in the sac script": with_policy(
+        transformed(one_worker, *bookkeeping, envs.DoubleToFloat), sac_policy
+    ),
+    "as in the ppo script": with_policy(
+        transformed(
+            partial(pendulum_in_float64, device="cpu"),
+            partial(envs.VecNorm, ["observation"], decay=0.99),
+            partial(envs.ClipTransform, ["observation"], low=-1, high=1),
+            *bookkeeping,
+            envs.DoubleToFloat,
+        ),
+        partial(sac_policy, return_log_prob=True),
+    ),
 }
 
 DIRECT = {
@@ -166,9 +196,7 @@ DIRECT = {
     "frames": with_policy(transformed(pendulum, frames), mlp_policy),
     "info": with_info,
     "renamed action": transformed(pendulum, renamed),
-    "serial": with_policy(partial(SerialEnv, 2, pendulum), mlp_policy),
-    "serial, bookkeeping": transformed(partial(SerialEnv, 2, cartpole), *bookkeeping),
-    "serial, lstm": lambda: recurrent(LSTMModule, SerialEnv(2, [pendulum, short_pendulum])),
+    "serial, transforms inside": partial(SerialEnv, 2, transformed(pendulum, envs.RewardSum)),
     "serial teams": partial(SerialEnv, 2, Team),
     "auto-resetting": lambda: mocks.AutoResettingCountingEnv(2, auto_reset=True),
     "counting": mocks.CountingEnv,

@@ -1,0 +1,243 @@
+"""``Collector``: TorchRL's, with its loop over steps replaced by rlnb's."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl import collectors
+from torchrl.envs import set_exploration_type
+from torchrl.modules import RandomPolicy
+
+from rlnb._internals.collectors import CollectorMeta, Insides, backend_of_context
+from rlnb.explaining import Reason
+from rlnb.rollouts import _checks
+from rlnb.rollouts._copies import deep_copy
+from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts._layout import conform, has_new_entries, without_private
+from rlnb.rollouts._random import masks_of
+from rlnb.rollouts._runner import Runner
+
+_BACKEND_OPTIONS = ("backend", "backend_options", "num_collectors", "sync")
+
+
+class _ChoosesBackend(CollectorMeta):
+    """TorchRL lets only its own class take ``backend`` and ``num_collectors``."""
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        if cls is not Collector:
+            return super().__call__(*args, **options)
+        chosen = {name: options.pop(name, None) for name in _BACKEND_OPTIONS}
+        backend = chosen["backend"] or backend_of_context()
+        if backend is None and chosen["num_collectors"] is not None:
+            backend = "process"
+        if backend not in (None, "direct"):
+            capture = options.pop("capture", None)
+            _checks.check_capture(capture)
+            if "collector_class" not in (chosen["backend_options"] or {}):
+                options.setdefault("collector_class", _WORKERS[capture])
+            return collectors.Collector(*args, **chosen, **options)
+        if chosen["num_collectors"] not in (None, 1) or chosen["backend_options"]:
+            raise ValueError("num_collectors and backend_options need a backend such as 'process'.")
+        if chosen["sync"] is not None:
+            raise ValueError("sync is for several collectors. Pass num_collectors too.")
+        return super().__call__(*args, **options)
+
+
+class Collector(collectors.Collector, metaclass=_ChoosesBackend):
+    """``torchrl.collectors.Collector``, with the same arguments, methods and batches, sooner.
+
+    An option that rlnb's loop does not cover runs TorchRL's; ``rlnb.explain(collector)`` names it.
+    After an error or an interrupt it can be iterated again: the unfinished batch is dropped and
+    new episodes begin.
+
+    Args:
+        capture: whose code may be recorded once and then replayed. None: torch's and TorchRL's.
+            True: yours too, in the policy, the transforms and a torch env. False: nobody's.
+    """
+
+    capture: bool | None = None
+    _runner: Runner | None = None
+    _was_interrupted = False
+
+    def __init__(
+        self, create_env_fn: Any, policy: Any = None, *, capture: bool | None = None, **options: Any
+    ) -> None:
+        _checks.check_capture(capture)
+        _checks.check_policy(policy)
+        if isinstance(create_env_fn, (list, tuple)):
+            if len(create_env_fn) != 1:
+                raise ValueError("One collector steps one env. For several, pass num_collectors.")
+            (create_env_fn,) = create_env_fn
+        if capture is not None:
+            self.capture = capture
+        self._draws_from_env = (policy is None and options.get("policy_factory") is None) or (
+            type(policy) is RandomPolicy and policy.action_spec is None
+        )
+        super().__init__(create_env_fn, policy, **options)
+        if not self._obstacles():
+            self._current_runner()  # so that any later change of the env is seen as one
+
+    def _obstacles(self) -> list[Reason]:
+        """The options that send each batch through TorchRL's own loop."""
+        found = []
+        if self.compiled_policy or self.cudagraphed_policy:
+            name = "compile_policy" if self.compiled_policy else "cudagraph_policy"
+            cause = "TorchRL's loop calls a compiled policy."
+            found.append(Reason(name, cause, "Leave it out, and rlnb records the policy."))
+        if self.interruptor is not None:
+            cause = "TorchRL's loop asks it after every step."
+            found.append(Reason("interruptor", cause, "Leave out preemptive_threshold."))
+        if not self.extend_buffer and Insides(self).fills_replay_buffer:
+            cause = "TorchRL's loop adds each step to the replay buffer."
+            found.append(Reason("extend_buffer=False", cause, "Pass extend_buffer=True."))
+        devices = {self.policy_device, self.env_device, self.storing_device} - {None}
+        if len(devices) > 1 or (self.env_device is None and any(d.type != "cpu" for d in devices)):
+            cause = "TorchRL's loop moves each step between the policy, the env and the storage."
+            found.append(Reason("devices", cause, "Pass one device for all three."))
+        return found
+
+    def _current_runner(self) -> Runner:
+        insides, runner = Insides(self), self._runner
+        if (
+            runner is None
+            or runner.engine.env is not self.env
+            or self._policy is not insides.policy
+        ):
+            self._policy = policy = insides.policy
+            if self._draws_from_env and masks_of(self.env):
+                policy = None  # a RandomPolicy keeps the first mask for ever
+            runner = Runner(Engine(self.env, policy, is_kept=True), self.capture)
+            self._runner, self._route = runner, runner.engine.route
+            self._lay_out(insides)
+        runner.engine.follow_env()
+        if runner.engine.route is not self._route:
+            self._route = runner.engine.route
+            if has_new_entries(self.env, insides.pending):  # only a reset can supply them
+                insides.start_again()
+                insides.lay_out_again()
+                self._lay_out(insides)
+        return runner
+
+    @torch.compiler.disable
+    def rollout(self) -> TensorDictBase:
+        """Take the steps of one batch."""
+        insides = Insides(self)
+        try:
+            if self._was_interrupted:
+                insides.start_again()
+                self._was_interrupted = False
+            if self._obstacles():
+                if self._runner is not None:  # rlnb's loop may use the pending tensors again
+                    self._runner, insides.pending = None, deep_copy(insides.pending)
+                return super().rollout()
+            with torch.no_grad():
+                return self._gather(insides)
+        except BaseException as error:
+            self._was_interrupted = True
+            insides.forget_iterator()
+            if not self.closed:
+                _checks.recover(self.env, error)
+            raise
+
+    def _gather(self, insides: Insides) -> TensorDictBase:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        if self.reset_at_each_iter:
+            insides.reset_for_batch()
+        runner = self._current_runner()
+        with set_exploration_type(self.exploration_type):
+            batch, insides.pending = runner.batch(
+                insides.pending,
+                self.frames_per_batch,
+                at_random=insides.plays_at_random(),
+                expected=self.total_frames / self.n_env,
+                new_ids=insides.new_ids if self.track_traj_ids else None,
+                lock=insides.weight_lock,
+            )
+        buffer = insides.buffer
+        if buffer is None:
+            batch = move(batch, self.storing_device)
+        else:
+            batch = conform(batch, self._layout)
+            if self.return_same_td:
+                batch = buffer.update(batch, inplace=True)
+        return insides.finish_rollout(batch)
+
+    def _lay_out(self, insides: Insides) -> None:
+        buffer = insides.buffer
+        self._layout = layout = None if buffer is None else buffer[..., 0]
+        self._has_private_keys = layout is None or (
+            len(list(layout.keys(True))) != len(list(without_private(layout).keys(True)))
+        )
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        """As TorchRL's, which must copy each batch. rlnb's loop makes a new one anyway."""
+        insides = Insides(self)
+        if self.return_same_td or self.replay_buffer is not None:
+            yield from super().iterator()
+            return
+        while insides.begin_iteration():
+            batch = self.rollout()
+            insides.count_frames(batch.numel())
+            is_general = self._runner is None
+            if (
+                is_general
+                or self._has_private_keys
+                or self.split_trajs
+                or self.postproc is not None
+            ):
+                batch = insides.postprocess(batch)
+            # TorchRL's loop reuses its buffer, and a postproc may return tensors that it keeps.
+            if is_general or self.postproc is not None:
+                batch = batch.clone()
+            if self.post_collect_hook is not None:
+                self.post_collect_hook(batch)
+            yield batch
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        return Insides(self).batches()
+
+    def reset(self, index: Any = None, **kwargs: Any) -> None:
+        """Begin new episodes in all envs, or in those that ``index`` selects."""
+        insides = Insides(self)
+        if self._was_interrupted:
+            insides.start_again()
+            self._was_interrupted = False
+        # TorchRL writes into the pending step, whose flags may be one shared tensor here.
+        insides.pending = insides.pending.clone()
+        super().reset(index, **kwargs)
+
+    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        """Close the env, and free the recordings."""
+        super().shutdown(*args, **kwargs)
+        self._runner = self._layout = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The runner holds closures over this env, so a copy makes its own.
+        return {**vars(self), "_runner": None, "_route": None, "_layout": None}
+
+
+class _CapturingCollector(Collector):
+    """``capture=True`` for a worker process, whose collector is built without that argument."""
+
+    capture = True
+
+
+class _NeverCapturingCollector(Collector):
+    capture = False
+
+
+_WORKERS = {None: Collector, True: _CapturingCollector, False: _NeverCapturingCollector}
+
+
+def _full_signature() -> inspect.Signature:
+    """TorchRL's arguments and ``capture``, for ``help`` and for configuration tools."""
+    *named, rest = inspect.signature(collectors.Collector.__init__).parameters.values()
+    return inspect.Signature(
+        [*named, inspect.signature(Collector.__init__).parameters["capture"], rest]
+    )
+
+
+Collector.__init__.__signature__ = _full_signature()  # type: ignore[attr-defined]

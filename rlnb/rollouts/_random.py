@@ -1,0 +1,70 @@
+"""Random actions: those of ``env.rand_action``, and never one that a mask forbids."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import BoundedContinuous, Composite, TensorSpec
+from torchrl.envs import ActionMask, EnvBase, TransformedEnv
+
+from rlnb._internals import rollouts as private
+from rlnb._internals.modules import put
+from rlnb.rollouts._paths import envs_in
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+def _draw_from(spec: TensorSpec) -> Tensor:
+    """``spec.rand()``, bit for bit. A box of floats takes half as many operations."""
+    if type(spec) is BoundedContinuous and spec.dtype is torch.float32:
+        low, high = private.bounds_of(spec)
+        is_alike = (
+            low.dtype is high.dtype is spec.dtype and low.device == high.device == spec.device
+        )
+        if is_alike and -1 not in spec.shape:
+            unit = torch.rand(spec.shape, dtype=spec.dtype, device=spec.device)
+            return unit.mul_(high - low).add_(low).clamp_(low, high)
+    return spec.rand(torch.Size())
+
+
+def masks_of(env: EnvBase) -> dict[Any, Any]:
+    """For each action that an ``ActionMask`` anywhere in ``env`` governs, the key of its mask."""
+    transforms = (each for part in envs_in(env) for each in private.transforms_of(part))
+    return dict(each.in_keys for each in transforms if isinstance(each, ActionMask))
+
+
+def random_policy(env: EnvBase) -> Policy:
+    act, masks = _unmasked_policy(env), masks_of(env)
+    if not masks:
+        return act
+
+    def act_within_masks(data: TensorDictBase) -> TensorDictBase:
+        # The spec holds the last mask that the transform saw. After a partial reset, or outside a
+        # SerialEnv, that is not the mask of this step.
+        for action_key, mask_key in masks.items():
+            spec, mask = env.full_action_spec.get(action_key, None), data.get(mask_key, None)
+            if mask is not None and isinstance(spec, ActionMask.ACCEPTED_SPECS):
+                spec.update_mask(mask.to(spec.device))
+        return act(data)
+
+    return act_within_masks
+
+
+def _unmasked_policy(env: EnvBase) -> Policy:
+    """``env.rand_action``, with the same draws but no TensorDict built to hold them."""
+    inner = env.base_env if type(env) is TransformedEnv else env
+    if "rand_action" in vars(env) or private.overridden(inner, EnvBase, ["rand_action"]):
+        return env.rand_action
+    spec = env.full_action_spec
+    is_flat = type(spec) is Composite and all(type(key) is str for key in env.action_keys)
+    if not is_flat or not env.batch_locked or any(leaf is None for leaf in spec.values()):
+        return env.rand_action
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        for key, leaf in env.full_action_spec.items():  # read anew: a mask may have replaced it
+            put(data, key, _draw_from(leaf))
+        return data
+
+    return act

@@ -1,0 +1,35 @@
+"""A new trajectory id for each new episode."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from rlnb._internals import rollouts as private
+from rlnb._internals.containers import new_tensordict
+
+# (how many, on which device) -> ids that have not been used
+NewIds = Callable[[int, Any], Tensor]
+
+
+def _outermost(done_keys: list[Any]) -> list[Any]:
+    """The flags that end an episode. One agent's does not, if the team has a flag too."""
+    groups = {key: () if isinstance(key, str) else key[:-1] for key in done_keys}
+    return [
+        key
+        for key, group in groups.items()
+        if not any(group[:depth] in groups.values() for depth in range(len(group)))
+    ]
+
+
+def renumber(env: EnvBase, data: TensorDictBase, row: TensorDictBase, new_ids: NewIds) -> None:
+    """Give each member whose episode ended in ``row`` a new id in ``data``, the next input."""
+    ids = row.get(("collector", "traj_ids"))
+    ended = private.ended_members(row.get("next"), _outermost(env.done_keys)).to(ids.device)
+    if count := int(ended.sum()):
+        ids = ids.masked_scatter(ended, new_ids(count, ids.device)).view(ids.shape)
+    else:
+        ids = ids.clone()  # the row's tensors belong to the record
+    data.set("collector", new_tensordict({"traj_ids": ids}, data.batch_size))
