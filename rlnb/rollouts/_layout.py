@@ -92,6 +92,8 @@ def _conform(batch: Any, layout: Any, dim: int, device: Any, path: tuple[str, ..
                 value = _conform(value, model, dim, device, (*path, key))
             elif value.dtype != model.dtype:
                 value = _cast(value, model.dtype, (*path, key))
+            elif key == "traj_ids":  # they have been to the env's device, and are stored here
+                value = value.to(device or "cpu")
             entries[key] = value
         return new_tensordict(entries, batch_size_of(batch), device, names_of(batch))
     if is_plain_stack(batch) and is_plain_stack(layout) and batch.stack_dim > dim:
