@@ -4,26 +4,38 @@ rlnb's buffers and samplers are subclasses of TorchRL's. What they inherit, they
 ``self``. ``tests/internals/test_replay.py`` pins those names too.
 """
 
-from contextlib import nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from tensordict import is_tensor_collection
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torch.utils._pytree import tree_map
+from torchrl._extension import EXTENSION_WARNING
+from torchrl.data.replay_buffers.samplers.base import _SamplerMeta as SamplerMeta
 from torchrl.data.replay_buffers.storages.utils import _collate_id
+from torchrl.data.replay_buffers.writers import RoundRobinWriter
 
 __all__ = [
+    "SamplerMeta",
     "batches_left",
     "cursor_of",
     "has_generations",
     "keep_batch",
+    "keeps_highest_priority",
     "length_of",
     "name_dimensions",
+    "newest_row_of",
     "record_write",
+    "restore_write_position",
+    "revision_of",
     "stored_in",
     "transform_sample",
     "tree_map",
+    "version_of",
+    "without_extension_warning",
 ]
 
 keep_batch = _collate_id  # the default collate_fn of a tensor storage
@@ -71,6 +83,11 @@ def batches_left(sampler: Any) -> int:
     return 0 if sampler.ran_out else sampler._remaining_batches
 
 
+def keeps_highest_priority(sampler: Any) -> bool:
+    """Whether a sampler was built with ``max_priority_within_buffer=True``."""
+    return getattr(sampler, "_max_priority_within_buffer", False)
+
+
 def name_dimensions(sampler: Any, batch: Any) -> Any:
     return sampler._set_sample_names(batch)
 
@@ -80,3 +97,41 @@ def transform_sample(transform: Any, batch: Any) -> Any:
     has_keys = is_tensor_collection(batch)
     with batch.unlock_() if has_keys else nullcontext(), _set_dispatch_td_nn_modules(has_keys):
         return transform(batch)
+
+
+def newest_row_of(storage: Any) -> int | None:
+    """The row that was written last, if the storage knows."""
+    return storage._last_cursor_index
+
+
+def revision_of(storage: Any) -> int:
+    """A count of the storage's changes, which every process that shares it sees."""
+    return storage._mutation_revision
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor and its views. Inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def restore_write_position(sampler: Any, storage: Any) -> None:
+    """A storage does not save which row is its newest, but the buffer's writer saves the next."""
+    for buffer in getattr(storage, "_attached_entities", ()):
+        writer = buffer._writer
+        if buffer._sampler is sampler and isinstance(writer, RoundRobinWriter) and len(storage):
+            storage._set_last_cursor((writer._cursor - 1) % storage.shape[0])
+
+
+@contextmanager
+def without_extension_warning() -> Iterator[None]:
+    """TorchRL's constructor logs that prioritized replay will not work. With rlnb's trees it does."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return record.msg != EXTENSION_WARNING
+
+    logger = logging.getLogger("torchrl")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)

@@ -1,5 +1,17 @@
 """Replay buffers and samplers: subclasses of TorchRL's, on TorchRL's own storages."""
 
+from rlnb.replay import _explaining  # noqa: F401  (it registers the buffers with `explain`)
 from rlnb.replay._buffers import ReplayBuffer, TensorDictReplayBuffer
+from rlnb.replay._prioritized import PrioritizedSampler
+from rlnb.replay._prioritized_buffer import TensorDictPrioritizedReplayBuffer
+from rlnb.replay._prioritized_slices import PrioritizedSliceSampler
+from rlnb.replay._slices import SliceSampler
 
-__all__ = ["ReplayBuffer", "TensorDictReplayBuffer"]
+__all__ = [
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "ReplayBuffer",
+    "SliceSampler",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+]

@@ -52,7 +52,8 @@ class ReplayBuffer(torchrl.ReplayBuffer):
             return Reason("shared", "other processes use the buffer's locks and counters.")
         return storage_obstacle(self._storage) or sampler_obstacle(self._sampler)
 
-    def _read_obstacle(self) -> Reason | None:
+    def read_obstacle(self) -> Reason | None:
+        """Why `sample` takes the general path, if it does."""
         if obstacle := self._obstacle():
             return obstacle
         if self._sample_unit is not None:
@@ -63,7 +64,8 @@ class ReplayBuffer(torchrl.ReplayBuffer):
             return writer_obstacle(self._writer)
         return None
 
-    def _write_obstacle(self) -> Reason | None:
+    def write_obstacle(self) -> Reason | None:
+        """Why `extend` and `add` take the general path whatever the data, if they do."""
         if obstacle := self._obstacle():
             return obstacle
         if self._dim_extend:
@@ -79,7 +81,7 @@ class ReplayBuffer(torchrl.ReplayBuffer):
 
     def _size_for_fast_sample(self, batch_size: int | None) -> int | None:
         """The batch size, or None if TorchRL's ``sample`` must warn, wait, raise or do the work."""
-        if is_compiling() or self._read_obstacle() or not self._storage.initialized:
+        if is_compiling() or self.read_obstacle() or not self._storage.initialized:
             return None
         if self._service_shutdown or self._sample_dependency is not None:
             return None
@@ -124,7 +126,7 @@ class ReplayBuffer(torchrl.ReplayBuffer):
         return self._gather_sample(batch_size) or super()._sample(batch_size)
 
     def _gather_sample(self, batch_size: int) -> Sample | None:
-        if is_compiling() or self._read_obstacle() or not self._storage.initialized:
+        if is_compiling() or self.read_obstacle() or not self._storage.initialized:
             return None
         storage, sampler = self._storage, self._sampler
         with self._replay_lock:
@@ -169,7 +171,7 @@ class ReplayBuffer(torchrl.ReplayBuffer):
 
     def _write(self, data: Any, batch_dims: int) -> Any:
         """Write a batch of rows, or one row. Returns where, or None to leave it to TorchRL."""
-        if is_compiling() or self._write_obstacle():
+        if is_compiling() or self.write_obstacle():
             return None
         if not (type(data) is TensorDict or type(data) in TENSORS) or data.ndim < batch_dims:
             return None

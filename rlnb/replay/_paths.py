@@ -1,6 +1,6 @@
 """What keeps a buffer's reads and writes on TorchRL's code. The buffers and `explain` both ask."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorStorage
 from torchrl.data.replay_buffers import samplers
@@ -8,6 +8,8 @@ from torchrl.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoun
 
 from rlnb._internals.replay import has_generations
 from rlnb.explaining import Reason
+
+Kind = TypeVar("Kind", bound=type)
 
 STORAGES = (LazyTensorStorage, LazyMemmapStorage, TensorStorage)
 WRITERS = (TensorDictRoundRobinWriter, RoundRobinWriter)
@@ -20,6 +22,12 @@ SAMPLERS = {
     samplers.SliceSamplerWithoutReplacement,
     samplers.PrioritizedSliceSampler,
 }
+
+
+def known_sampler(kind: Kind) -> Kind:
+    """Add one of rlnb's own classes to `SAMPLERS`. Its subclasses stay unknown."""
+    SAMPLERS.add(kind)
+    return kind
 
 
 def storage_obstacle(storage: Any) -> Reason | None:

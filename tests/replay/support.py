@@ -1,5 +1,7 @@
 """Data whose every row says where it came from, and buffers built in pairs."""
 
+import numpy as np
+import scipy.stats
 import torch
 import torchrl.data
 from tensordict import TensorDict
@@ -66,3 +68,37 @@ def books(buffer):
 
 def operations(call):
     return rlnb.lab.count({"call": call})["call"].operations
+
+
+def assert_frequencies(drawn, expected):
+    """A chi-squared test that `drawn`, numbers from 0, come with the `expected` weights."""
+    expected = torch.as_tensor(expected, dtype=torch.float64)
+    counts = drawn.reshape(-1).bincount(minlength=len(expected)).double()
+    possible = expected > 0
+    assert counts[~possible].sum() == 0
+    shares = expected[possible] / expected.sum()
+    assert scipy.stats.chisquare(counts[possible], shares * counts.sum()).pvalue > 1e-3
+
+
+class PlainTree:
+    """Stands in for TorchRL's compiled trees, so that its samplers can be the oracle anywhere."""
+
+    def __init__(self, size, empty, reduce):
+        self.values, self.reduce = np.full(size, empty), reduce
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        if isinstance(index, torch.Tensor):
+            return torch.tensor(self.values[index.numpy()]).float()
+        return self.values[index]
+
+    def __setitem__(self, index, values):
+        self.values[np.asarray(index)] = np.asarray(values)
+
+    def query(self, first, stop):
+        return float(self.reduce(self.values[first:stop]))
+
+    def scan_lower_bound(self, mass):
+        return self.values.cumsum().searchsorted(np.asarray(mass))

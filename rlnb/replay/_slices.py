@@ -1,0 +1,222 @@
+"""Sampling slices of episodes from an index that follows the writes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch.compiler import is_compiling
+from torchrl.data.replay_buffers import samplers
+
+from rlnb._internals.containers import entries_of
+from rlnb._internals.replay import SamplerMeta, restore_write_position, stored_in
+from rlnb.explaining import Reason
+from rlnb.replay._episodes import LAST, Episodes
+from rlnb.replay._paths import SAMPLERS, STORAGES, known_sampler
+from rlnb.replay._ring import Ring
+from rlnb.replay._rows import TENSORS
+
+Slices = tuple[tuple[torch.Tensor, ...], dict[Any, Any]]
+
+
+class _Dispatching(SamplerMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        # TorchRL grants these two options to its own class alone.
+        if cls is SliceSampler and (
+            kwargs.get("fragmented") or not kwargs.get("replacement", True)
+        ):
+            return samplers.SliceSampler(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+
+@known_sampler
+class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
+    """TorchRL's ``SliceSampler``, at a cost that does not grow with the buffer.
+
+    It draws an episode, each that is long enough as often as any other, and then a start within
+    it. TorchRL searches every row for the episodes at each sample; this searches the new rows.
+    """
+
+    _ring: Ring | None = None
+    _index: Any = None  # what is known of the episodes in that ring
+    _was_loaded = False
+
+    def obstacle(self, storage: Any) -> Reason | None:
+        """Why a sample from `storage` would search every row, if it would."""
+        found = self._find_signals(storage)
+        return found if isinstance(found, Reason) else None
+
+    def _find_signals(self, storage: Any) -> list[torch.Tensor] | Reason:
+        """The columns in which TorchRL would look for the ends of episodes."""
+        if type(self) not in SAMPLERS:
+            return Reason("sampler", "a subclass may find episodes in its own way.")
+        if "static-stop-and-length" in self._cache:
+            return Reason("sampler", "its episodes were given once, by ends= or trajectories=.")
+        if any(self.span) and not self.strict_length:
+            return Reason("span", "with strict_length=False, TorchRL's code draws the slices.")
+        if type(storage) not in STORAGES or storage.ndim > 2:
+            cause = "episodes are indexed only in tensor storages of one or two dimensions."
+            return Reason("storage", cause, "Use LazyTensorStorage or LazyMemmapStorage.")
+        stored = stored_in(storage)
+        if type(stored) is not TensorDict:
+            return Reason("storage", "it holds no plain TensorDict yet.")
+        if getattr(self, "_traj_key_auto", False):
+            self._resolve_traj_key(storage)
+        keys = [self._used_traj_key] if self._fetch_traj else self.end_keys or [self.end_key]
+        signals = [column for key in keys if (column := _column(stored, key)) is not None]
+        if not signals or not all(self._is_signal(column, storage.ndim) for column in signals):
+            cause = f"{', '.join(map(repr, keys))} is not one id, or one bool, for each step."
+            return Reason("sampler", cause, "Name such an entry with traj_key or end_key.")
+        return signals
+
+    def _is_signal(self, column: Any, ndim: int) -> bool:
+        if type(column) not in TENSORS:
+            return False
+        if self._fetch_traj:
+            return column.ndim == ndim and column.dtype is not torch.bfloat16
+        return column.dtype is torch.bool and column.shape[ndim:].numel() == 1
+
+    def _current_ring(self, storage: Any) -> Ring | None:
+        """The ring of `storage`, or None for the general path. A new ring has no index yet."""
+        if self._was_loaded:
+            restore_write_position(self, storage)
+            self._was_loaded = False
+        if is_compiling() or isinstance(signals := self._find_signals(storage), Reason):
+            return None
+        if self._ring is None or not self._ring.is_current(storage, signals):
+            self._ring = Ring(storage, signals, self._fetch_traj)
+            self._index = None
+        return self._ring if self._ring.now else None
+
+    def mark_update(self, index: Any, *, storage: Any = None) -> None:
+        self._follow_write(index)
+        super().mark_update(index, storage=storage)
+
+    def _follow_write(self, index: Any) -> None:
+        self._was_loaded = False
+        if self._ring is not None:
+            self._ring.follow_write(index)
+
+    def _episodes(self, ring: Ring, length: int) -> np.ndarray:
+        shortest = length if self.strict_length else 1
+        if self._index is None or self._index.shortest != shortest:
+            self._index = Episodes(ring, shortest)
+        return self._index.catch_up()
+
+    def can_sample(self, storage: Any, batch_size: int) -> bool:
+        if (ring := self._current_ring(storage)) is None:
+            return super().can_sample(storage, batch_size)
+        return self._episodes(ring, self._adjusted_batch_size(batch_size)[0]).size > 0
+
+    def sample(self, storage: Any, batch_size: int) -> Slices:
+        if (ring := self._current_ring(storage)) is None:
+            return super().sample(storage, batch_size)
+        batch_size *= self._batch_size_multiplier or 1
+        length, count = self._adjusted_batch_size(batch_size)
+        episodes = self._episodes(ring, length)
+        if not episodes.size:
+            raise too_short(length)
+        draw = {"generator": self._rng, "device": ring.signals[0].device}
+        chosen = torch.randint(episodes.shape[1], (count,), **draw).numpy(force=True)
+        # TorchRL numbers the episodes from row 0, and the queue from the oldest.
+        row_0 = episodes[LAST].searchsorted((ring.now - 1) // ring.capacity * ring.capacity)
+        first, last, lanes = episodes.take(chosen + row_0, axis=1, mode="wrap")
+        first = np.maximum(first, ring.oldest)
+        if any(self.span) or self._pads():
+            slices = self._padded_or_spanning(ring, first, last, lanes, length)
+        else:
+            lengths = length if self.strict_length else np.minimum(last - first + 1, length)
+            starts = torch.from_numpy(last - first + 2 - lengths).to(draw["device"])
+            offsets = (torch.rand(count, **draw) * starts).long().numpy(force=True)
+            slices = self._slices(ring, first + offsets, lanes, lengths)
+        self._warn_if_short_batch(slices[0], batch_size)
+        return slices
+
+    def _pads(self) -> bool:
+        return not self.strict_length and (self.pad_output or self.output_layout == "batch_time")
+
+    def _slices(self, ring: Ring, first: np.ndarray, lanes: np.ndarray, lengths: Any) -> Slices:
+        """The rows of slices that start at the steps `first`, and TorchRL's flags for their ends."""
+        device = ring.signals[0].device
+        if not isinstance(lengths, np.ndarray):
+            lengths = int(lengths)
+            steps = (first[:, None] + np.arange(lengths)).reshape(-1)
+        else:
+            before = lengths.cumsum() - lengths
+            steps = (first - before).repeat(lengths) + np.arange(lengths.sum())
+        index = (steps % ring.capacity)[:, None]
+        if ring.storage.ndim > 1:
+            index = np.column_stack([index, lanes.repeat(lengths)])
+        return self._finalize_index(
+            index=torch.from_numpy(index).to(device),
+            num_slices=len(first),
+            seq_length=lengths
+            if isinstance(lengths, int)
+            else torch.from_numpy(lengths).to(device),
+            target_seq_length=None,
+            mask_flat=None,
+            storage=_Flags(stored_in(ring.storage)),
+        )
+
+    def _padded_or_spanning(
+        self, ring: Ring, first: np.ndarray, last: np.ndarray, lanes: np.ndarray, length: int
+    ) -> Slices:
+        """TorchRL's code places the slices, in the episodes that were drawn."""
+        device = ring.signals[0].device
+        starts = np.column_stack([first % ring.capacity, lanes][: ring.storage.ndim])
+        sizes = torch.from_numpy(last - first + 1).to(device)
+        return self._get_index(
+            lengths=sizes,
+            start_idx=torch.from_numpy(starts).to(device),
+            stop_idx=None,
+            seq_length=sizes.clamp_max(length) if self._pads() else length,
+            num_slices=len(first),
+            storage_length=ring.capacity,
+            traj_idx=torch.arange(len(first), device=device),
+            target_seq_length=length if self._pads() else None,
+            storage=_Flags(stored_in(ring.storage)),
+        )
+
+    def loads(self, path: Any) -> None:
+        self._was_loaded = True
+        super().loads(path)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._was_loaded = True
+        super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_ring": None, "_index": None}
+
+
+class _Flags:
+    """Stands in for a storage where TorchRL would gather whole rows to read three flags."""
+
+    def __init__(self, stored: TensorDict, index: tuple[torch.Tensor, ...] = ()) -> None:
+        self.stored, self.index = stored, index
+
+    def __getitem__(self, index: tuple[torch.Tensor, ...]) -> "_Flags":
+        return _Flags(self.stored, index)
+
+    def get(self, key: Any, default: None = None) -> torch.Tensor | None:
+        column = _column(self.stored, key)
+        if column is None:
+            return default
+        return column.index_select(0, self.index[0]) if len(self.index) == 1 else column[self.index]
+
+
+def _column(stored: Any, key: Any) -> Any:
+    """`stored.get(key, None)`, without parsing a key that is plain."""
+    for name in key if type(key) is tuple else (key,):
+        if stored is None or name is None:
+            return None
+        plain = type(stored) is TensorDict and type(name) is str
+        stored = entries_of(stored).get(name) if plain else stored.get(name, None)
+    return stored
+
+
+def too_short(length: int) -> RuntimeError:
+    return RuntimeError(
+        f"Did not find a single trajectory with sufficient length for slices of {length} steps. "
+        "Collect more steps first, ask for shorter slices, or pass strict_length=False."
+    )
