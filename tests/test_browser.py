@@ -1,11 +1,13 @@
-"""A lesson in real JupyterLab, in headless Chromium."""
+"""Lessons in real JupyterLab, in headless Chromium."""
 
+import json
 import os
 import secrets
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,10 @@ pytest.importorskip("jupyterlab")
 serverapp = pytest.importorskip("jupyter_server.serverapp")
 
 CHROMIUM = shutil.which("chromium")
-LESSON = Path(__file__).parents[1] / "notebooks" / "01_target_updates.ipynb"
-PATIENCE_MS = 300_000
+LESSONS = Path(__file__).parents[1] / "notebooks"
+PATIENCE_MS = 100_000
+ERRORS = "[data-mime-type='application/vnd.jupyter.stderr']"
+SLIDER = ".noUi-handle, .ui-slider-handle"  # in ipywidgets 8, and in 7
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -32,10 +36,10 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def lesson_url(tmp_path):
-    """Serve a copy of the lesson, with none of the user's Jupyter settings or kernels."""
-    shutil.copy(LESSON, tmp_path)
+@contextmanager
+def serving(notebook):
+    """Serve a notebook's folder, with none of the user's Jupyter settings or kernels."""
+    home = notebook.parent / ".jupyter"
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
     options = [
         "--no-browser",
@@ -47,48 +51,95 @@ def lesson_url(tmp_path):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     token = secrets.token_hex()
-    settings = {name: str(tmp_path / ".jupyter") for name in folders} | {"JUPYTER_TOKEN": token}
+    settings = {name: str(home) for name in folders} | {"JUPYTER_TOKEN": token}
     command = [sys.executable, "-m", "jupyterlab", *options]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | settings) as server:
+    with subprocess.Popen(command, cwd=notebook.parent, env=os.environ | settings) as server:
         try:
             # The server picks a free port, and writes this page, which leads there, once it is up.
-            while not list(tmp_path.glob(".jupyter/jpserver-*-open.html")):
+            while not (home / f"jpserver-{server.pid}-open.html").exists():
                 assert server.poll() is None, "JupyterLab stopped"
                 time.sleep(0.2)
-            (info,) = serverapp.list_running_servers(str(tmp_path / ".jupyter"))
-            yield f"{info['url']}lab/tree/{LESSON.name}?token={token}"
+            (info,) = serverapp.list_running_servers(str(home))
+            yield f"{info['url']}lab/tree/{notebook.name}?token={token}"
         finally:
             server.terminate()
 
 
 @pytest.fixture
-def page():
+def browser():
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        # JupyterLab draws only the cells in view, so the window is as tall as a lesson.
-        page = browser.new_page(viewport={"width": 1200, "height": 20_000})
-        page.set_default_timeout(PATIENCE_MS)
-        yield page
+        yield browser
         browser.close()
 
 
-def test_measure_redraws_the_figure_for_a_new_setting(page, lesson_url):
-    page.goto(lesson_url)
-    page.get_by_text("| Idle").wait_for()
+@contextmanager
+def opened(browser, notebook):
+    """The notebook in a JupyterLab that has just started."""
+    # JupyterLab draws only the cells in view, so the window is as tall as a lesson.
+    viewport = {"width": 1200, "height": 20_000}
+    with serving(notebook) as url, browser.new_page(viewport=viewport) as page:
+        page.set_default_timeout(PATIENCE_MS)
+        page.goto(url)
+        page.get_by_text("| Idle").wait_for()
+        yield page
+
+
+def run_all(page, button):
+    """Run every cell, and return the panel that has this button."""
     page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    page.locator(f"button:enabled:text-is('{button}'), {ERRORS}").first.wait_for()
+    assert page.locator(ERRORS).all_inner_texts() == []
+    return page.locator(".widget-vbox", has=page.get_by_role("button", name=button)).first
 
-    measure = page.get_by_role("button", name="Measure")
-    explorer = page.locator(".widget-vbox", has=measure)
-    figure, title = explorer.locator("img.widget-image"), explorer.locator("b")
-    measure.or_(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).first.wait_for()
-    assert measure.count() == 1, "a cell before the explorer failed"
-    first_picture, first_title = figure.screenshot(), title.inner_text()
 
-    explorer.locator(".noUi-handle").first.press("ArrowRight")
-    measure.click()
-    explorer.locator("b", has_not_text=first_title).wait_for()
-    explorer.locator("button:enabled").wait_for()
+def test_an_explorer_measures_and_its_result_outlives_a_restart(browser, tmp_path):
+    lesson = Path(shutil.copy(LESSONS / "01_target_updates.ipynb", tmp_path))
+    with opened(browser, lesson) as page:
+        explorer = run_all(page, "Measure")
+        figure, title = explorer.locator("img.widget-image"), explorer.locator("b")
+        first_picture, first_title = figure.screenshot(), title.inner_text()
 
-    assert explorer.locator(".widget-readout").first.inner_text() in title.inner_text()
-    assert figure.screenshot() != first_picture
-    assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+        explorer.locator(SLIDER).first.press("ArrowRight")
+        explorer.get_by_role("button").click()
+        explorer.locator("b", has_not_text=first_title).wait_for()
+        explorer.locator("button:enabled").wait_for()
+
+        setting = title.inner_text()
+        assert explorer.locator(".widget-readout").first.inner_text() in setting
+        assert figure.screenshot() != first_picture
+        assert not page.get_by_text("get the controls back").is_visible()
+        assert page.locator(ERRORS).count() == 0
+        page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+
+    with opened(browser, lesson) as page:
+        # The explorer that is read from the file comes before the page knows that it is dead.
+        dead = page.get_by_text("model not found")
+        dead.wait_for(state="attached")
+        assert not dead.is_visible()
+        assert page.get_by_text(setting).is_visible()
+        assert page.get_by_alt_text("A plot of the result").is_visible()
+        assert page.get_by_text("get the controls back").is_visible()
+
+
+def test_train_draws_curves_that_an_interrupt_keeps(browser, tmp_path):
+    notebook = json.loads((LESSONS / "09_the_whole_loop.ipynb").read_bytes())
+    set_up, *code = (cell for cell in notebook["cells"] if cell["cell_type"] == "code")
+    notebook["cells"] = [set_up, *(c for c in code if "LiveCurves" in "".join(c["source"]))]
+    lesson = tmp_path / "train.ipynb"
+    lesson.write_text(json.dumps(notebook))
+
+    with opened(browser, lesson) as page:
+        panel = run_all(page, "Train")
+        panel.get_by_label("seed").fill("3")
+        panel.get_by_label("seed").press("Tab")
+        panel.get_by_role("button").click()
+        label = panel.get_by_text("seed 3")
+        label.wait_for()
+        page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
+        panel.get_by_text("Interrupted").wait_for()
+        panel.locator("button:enabled").wait_for()
+
+        assert label.is_visible()
+        assert panel.locator("img.widget-image").is_visible()
+        assert page.locator(ERRORS).count() == 0

@@ -113,7 +113,7 @@ def source(*definitions: Any) -> Shown:
     names = ", ".join(getattr(d, "__qualname__", d.__name__) for d in definitions)
     # In a narrow window Jupyter breaks lines inside words. A box this wide scrolls instead.
     width = round(0.6 * max(map(len, code.splitlines()))) + 5
-    box = f'<div style="overflow-x:auto"><div style="min-width:{width}em">'
+    box = f'<div style="overflow-x:auto;font-size:88%"><div style="min-width:{width}em">'
     return Shown(
         f"Source of {names}", markdown=f"{box}\n\n````python\n{code}\n````\n\n</div></div>"
     )

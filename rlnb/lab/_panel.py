@@ -11,7 +11,7 @@ from rlnb.lab._display import Shown
 # hides the error that JupyterLab puts in place of a dead widget.
 _SAVED_COPY = """<style>
 body:has({live}) .saved-{name} {{ display: none }}
-.jp-OutputArea:has(.saved-{name}):not(:has({live})) [data-mime-type*=widget] {{ display: none }}
+.jp-OutputArea:has(.saved-{name}):not(:has({live})) .jupyter-widgets {{ display: none }}
 </style><div class="saved-{name}">{result}
 <div><i>This is the last result. Choose Run All to get the controls back.</i></div></div>"""
 

@@ -46,7 +46,7 @@ def refresh_notebook(path: Path) -> None:
         km=kernel,
         record_timing=False,
         coalesce_streams=True,
-        store_widget_state=False,  # a fresh clone then shows an explorer's picture
+        store_widget_state=False,  # without a kernel the controls would do nothing
         resources={"metadata": {"path": str(path.parent)}},
     )
     try:
