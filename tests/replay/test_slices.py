@@ -192,7 +192,7 @@ def test_a_restored_buffer_knows_its_write_position(prioritized, library, restor
 
 def by_another_buffer(buffer):
     other = torchrl.data.TensorDictReplayBuffer(storage=buffer.storage)
-    other.extend(episodes([5], 7))
+    other.extend(episodes([5, 19], 7))
 
 
 EDITS = {
