@@ -30,7 +30,8 @@ def snapshot():
         "random": (torch.get_rng_state().tolist(), random.getstate()),
         "numpy": str(numpy.random.get_state()),
         "torch": (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
-        "process": (dict(os.environ), gc.isenabled(), signal.getsignal(signal.SIGALRM)),
+        "process": (dict(os.environ), gc.isenabled(), sys.getprofile(), sys.getswitchinterval()),
+        "signals": [signal.getsignal(number) for number in signal.Signals],
         "messages": (list(warnings.filters), logging.getLogger("torchrl").level),
     }
 
@@ -56,15 +57,15 @@ def imports(path):
 
 
 def layer(name):
-    return name if name in ("_internals", "lab", "lessons") else "technique"
+    return name if name in ("_internals", "explaining", "lab", "lessons") else "technique"
 
 
 @pytest.mark.parametrize(
     ("importer", "allowed"),
     [
         ("_internals", {"_internals"}),
-        ("technique", {"_internals", "technique"}),
-        ("lab", {"_internals", "lab"}),
+        ("technique", {"_internals", "explaining", "technique"}),
+        ("lab", {"_internals", "explaining", "lab"}),
     ],
 )
 def test_imports_point_one_way(importer, allowed):

@@ -1,10 +1,13 @@
 """From a call stack to the phase of the training loop that it belongs to."""
 
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
 
+from tensordict import is_tensor_collection
+
+from rlnb.lab.profiler._edits import Namespace, Place
 from rlnb.lab.profiler._roles import Role, role_of
-from rlnb.lab.profiler._techniques import CONVERTED, technique_of
+from rlnb.lab.profiler._techniques import CAPTURED, SEALED, technique_of
 
 PHASES = (
     "env",
@@ -40,6 +43,7 @@ _NEXT = {
     "loss": {Role.BACKWARD: "backward"},
 }
 _NOT_LAYERS = (Role.KEYED_MODULE, Role.BOOKKEEPING, Role.LOSS)
+_MOST_CALLS = 200  # Each keeps an object alive until the profile ends.
 
 
 class Sample(NamedTuple):
@@ -47,11 +51,20 @@ class Sample(NamedTuple):
 
     phase: str
     in_layer: bool = False
-    technique: str | None = None  # the one that would replace this work
-    line: tuple[str, int] | None = None  # where the user's code asked for that work
-    converted: bool = False  # that line already runs an rlnb loss
+    technique: str | None = None  # the one that would replace this work, or a mark
+    line: Place | None = None  # where the user's code asked for this work
+    call: int = 0  # the call that the technique would replace, as a key of `StackReader.calls`
+    captured: int = 0  # likewise, the call of a captured function
+    functions: tuple[Place, ...] = ()  # the user's functions that led here, outermost first
     remote: bool = False
     span: str | None = None
+
+
+class Call(NamedTuple):
+    """One function of a library, at work on one object: its first argument."""
+
+    subject: Any
+    arguments: dict[str, Any]
 
 
 class StackReader:
@@ -59,35 +72,57 @@ class StackReader:
 
     def __init__(self, outermost: FrameType | None) -> None:
         self._outermost = outermost
+        self.calls: dict[int, Call] = {}
+        self.namespaces: dict[str, Namespace] = {}  # the globals of the user's files
         # Hashing a code object is slow. Each entry holds its code, so that the id stays unique.
         self._known: dict[int, tuple[Role, str | None, CodeType]] = {}
         if outermost is not None:
             self._known[id(outermost.f_code)] = Role.USER, None, outermost.f_code
+            self.namespaces[outermost.f_code.co_filename] = outermost.f_globals
 
     def read(self, innermost: FrameType | None, span: str | None) -> Sample:
         phase, moves = "other", _NEXT["other"]
-        technique = caller = None
-        in_layer = converted = remote = False
+        technique = line = None
+        in_layer = remote = False
+        call = captured = 0
+        functions = []
         for frame in self._outermost_first(innermost):
-            role, replaces, _ = self._known.get(id(frame.f_code)) or self._learn(frame)
-            if replaces and technique is None:
-                technique = replaces
+            role, replaces, code = self._known.get(id(frame.f_code)) or self._learn(frame)
+            if replaces == CAPTURED:
+                captured = self._remember(frame)
+            elif replaces and technique is None:
+                technique, call = replaces, self._remember(frame) if replaces != SEALED else 0
             if role is Role.LIBRARY:
                 continue
+            if role is Role.USER and phase == "other" and technique is None:
+                line = code.co_filename, frame.f_lineno
+                if frame is not self._outermost:
+                    functions.append((code.co_filename, code.co_firstlineno))
             if role in moves:
                 phase = moves[role]
                 moves = _NEXT.get(phase, {})
-            if role is Role.USER and technique is None:
-                caller = frame
             in_layer = role is Role.LAYER or (in_layer and role not in _NOT_LAYERS)
-            converted = converted or replaces == CONVERTED
             remote = remote or role is Role.PROCESSES
         if phase == "loss":
             phase = "loss layers" if in_layer else "loss overhead"
         elif phase == "stepping":
             phase = "collection"
-        line = (caller.f_code.co_filename, caller.f_lineno) if technique and caller else None
-        return Sample(phase, in_layer, technique, line, converted, remote, span)
+        if phase == "other" and technique is None:
+            line = None
+        return Sample(phase, in_layer, technique, line, call, captured, (*functions,), remote, span)
+
+    def _remember(self, frame: FrameType) -> int:
+        """Keep the arguments of a library's call. A user's frame is never looked into."""
+        code, values = frame.f_code, frame.f_locals
+        arguments = {name: values.get(name) for name in code.co_varnames[: code.co_argcount]}
+        subject = next(iter(arguments.values()), None)
+        # The first argument of `step_mdp` is new at each call, and says nothing.
+        if is_tensor_collection(subject) or isinstance(subject, FunctionType):
+            subject, arguments = None, {}
+        key = hash((id(code), id(subject)))
+        if len(self.calls) < _MOST_CALLS:
+            self.calls.setdefault(key, Call(subject, arguments))
+        return key if key in self.calls else 0
 
     def _outermost_first(self, frame: FrameType | None) -> list[FrameType]:
         # Python looks for signals on entering a function, so that time was spent by its caller.
@@ -103,4 +138,6 @@ class StackReader:
         module, code = str(frame.f_globals.get("__name__")), frame.f_code
         known = role_of(module, code), technique_of(f"{module}:{code.co_name}"), code
         self._known[id(code)] = known
+        if known[0] is Role.USER:
+            self.namespaces[code.co_filename] = frame.f_globals
         return known

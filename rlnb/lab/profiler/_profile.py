@@ -14,9 +14,12 @@ from typing import Any
 import torch
 
 from rlnb.lab._display import Shown
+from rlnb.lab._machine import accelerator_in_use, synchronise
 from rlnb.lab._style import picture
 from rlnb.lab.profiler import _report
 from rlnb.lab.profiler._advice import Advice, advise
+from rlnb.lab.profiler._edits import Sources
+from rlnb.lab.profiler._general_paths import GeneralPath, general_paths
 from rlnb.lab.profiler._phases import PHASES, Sample, StackReader
 from rlnb.lab.profiler._samplers import best_sampler, sample_by_timer
 
@@ -35,11 +38,13 @@ class Profile:
         self.interval = interval
         self.samples = 0
         self.method = ""  # "timer" or "thread", once started
-        self.gpu_wait = 0.0  # the seconds for which the profiler waited for queued CUDA work
+        self.gpu_wait = 0.0  # the seconds for which the profiler waited for queued GPU work
         self.gc_pause = 0.0  # the seconds spent in full garbage collections
         self.other_processes = False
         self._seconds: dict[Sample, float] = defaultdict(float)
         self._names = dict.fromkeys(PHASES)
+        self._advice: dict[str, Advice] = {}
+        self._general_paths: list[GeneralPath] = []
         self._span: str | None = None
         self._reader: StackReader | None = None
         self._cleanup = ExitStack()
@@ -66,6 +71,7 @@ class Profile:
         return self
 
     def __exit__(self, *_: object) -> None:
+        reader = self._reader
         try:
             self._cleanup.close()
         finally:
@@ -74,6 +80,12 @@ class Profile:
         self._charge(Sample("other"))
         self.other_processes |= any(sample.remote for sample in self._seconds)
         self.other_processes |= bool(multiprocessing.active_children())
+        if reader is not None:
+            # Now, so that the profile need not keep the loop's objects alive.
+            total = self.total
+            shares = {sample: seconds / total for sample, seconds in self._seconds.items()}
+            self._advice = advise(shares, reader.calls, Sources(reader.namespaces))
+            self._general_paths = general_paths(shares, reader.calls)
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
@@ -112,9 +124,15 @@ class Profile:
 
     @property
     def advice(self) -> dict[str, Advice]:
-        """By technique: its Amdahl ceiling and the line to change. The highest comes first."""
-        total = self.total
-        return advise({sample: seconds / total for sample, seconds in self._seconds.items()})
+        """By technique: the gain to expect, the ceiling and the lines to change, best first."""
+        self._finished()
+        return dict(self._advice)
+
+    @property
+    def general_paths(self) -> list[GeneralPath]:
+        """rlnb's objects that were not on their fast path, each with its share and reasons."""
+        self._finished()
+        return list(self._general_paths)
 
     @property
     def overhead(self) -> float:
@@ -162,9 +180,10 @@ class Profile:
 
     def _wait_for_gpu(self) -> None:
         # Waiting while a CUDA graph is being captured would spoil the capture.
-        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if accelerator_in_use() and not capturing:
             started = perf_counter()
-            torch.cuda.synchronize()
+            synchronise()
             self.gpu_wait += perf_counter() - started
 
     def _finished(self) -> dict[Sample, float]:

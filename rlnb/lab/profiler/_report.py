@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlnb.lab._display import format_ratio, format_seconds, html_table
 from rlnb.lab._style import figure, literal
-from rlnb.lab.profiler._advice import amdahl
+from rlnb.lab.profiler._edits import Edit, is_cell
 
 if TYPE_CHECKING:
     from rlnb.lab.profiler._profile import Profile
@@ -42,7 +42,7 @@ def notes(profile: "Profile") -> list[str]:
         )
     if profile.gpu_wait:
         found.append(
-            f"The profiler waited {format_seconds(profile.gpu_wait)} for queued CUDA work. A "
+            f"The profiler waited {format_seconds(profile.gpu_wait)} for queued GPU work. A "
             "kernel is charged to the phase that waits for it, which may follow the one that "
             "launched it: put a span around a call to charge it with all of its own."
         )
@@ -68,22 +68,37 @@ def _phase_rows(profile: "Profile") -> list[dict[str, str]]:
 
 
 def _advice_rows(profile: "Profile") -> list[dict[str, str]]:
-    return [
-        {
+    """One row for each line to change. The first of a technique's rows has its figures."""
+    rows = []
+    for advice in profile.advice.values():
+        figures = {
             "technique": advice.technique,
             "share": f"{advice.share:.1%}",
+            "expect": format_ratio(advice.expected),
             "ceiling": format_ratio(advice.ceiling),
-            "overhead alone": format_ratio(amdahl(advice.overhead)),
-            "called at": f"{_short(advice.file)}:{advice.line}  {advice.source}",
-            "change to": advice.change,
         }
-        for advice in profile.advice.values()
+        for edit in advice.edits or [Edit(advice.file, advice.line, advice.source, advice.change)]:
+            where = f"{'cell' if is_cell(edit.file) else Path(edit.file).name}:{edit.line}"
+            rows.append({**figures, "at": where, "now": edit.source, "change to": _change(edit)})
+            figures = dict.fromkeys(figures, "")
+    return rows
+
+
+def _change(edit: Edit) -> str:
+    match edit.change.split("\n"):
+        case [added, edit.source]:
+            return f"{added} (on a line above)"
+        case [edit.source, added]:
+            return f"{added} (on a line below)"
+    return edit.change
+
+
+def _general_path_rows(profile: "Profile") -> list[dict[str, str]]:
+    return [
+        {"object": explanation.subject, "share": f"{share:.1%}", "why": reason}
+        for share, explanation in profile.general_paths
+        for reason in explanation.reasons
     ]
-
-
-def _short(file: str) -> str:
-    # IPython compiles a cell under a temporary name that means nothing to its author.
-    return "cell" if "ipykernel_" in file or "<ipython-" in file else Path(file).name
 
 
 def text(profile: "Profile") -> str:
@@ -91,10 +106,14 @@ def text(profile: "Profile") -> str:
         "{phase:<16}{time:>10}{share:>8} ± {95% margin}".format_map(row)
         for row in _phase_rows(profile)
     ]
+    for row in _advice_rows(profile):
+        if row["technique"]:
+            gains = "{technique} touches {share}: expect {expect}, at most {ceiling}"
+            lines.append(gains.format_map(row))
+        lines.append("    at {at}  {now}\n    change to {change to}".format_map(row))
     lines += [
-        "{technique} touches {share}: at most {ceiling}, or {overhead alone} from overhead alone\n"
-        "    called at {called at}\n    change to {change to}".format_map(row)
-        for row in _advice_rows(profile)
+        "{object} takes {share} on its general path\n    {why}".format_map(row)
+        for row in _general_path_rows(profile)
     ]
     return "\n".join([*lines, *notes(profile)])
 
@@ -103,10 +122,13 @@ def html(profile: "Profile") -> str:
     page = html_table(_phase_rows(profile), "Where the time went", " ".join(notes(profile)))
     if advice := _advice_rows(profile):
         note = (
-            "The ceiling is the gain of the whole loop if all that a technique touches took no "
-            "time. The next column leaves the layers and the backward pass as they are."
+            "Both figures are gains of the whole loop from that change alone. The first is an "
+            "estimate from the technique's usual speed-up; the ceiling is the gain if all that it "
+            "touches took no time. Gains overlap, so profile again after each change."
         )
         page += "<br>" + html_table(advice, "What each technique could gain", note)
+    if general := _general_path_rows(profile):
+        page += "<br>" + html_table(general, "What keeps rlnb's objects off their fast path")
     return page
 
 

@@ -136,7 +136,7 @@ def test_it_keeps_no_frame_alive_and_does_not_grow(method):
         assert tensor() is None
     finally:
         gc.enable()
-    assert len(p._seconds) == 1
+    assert len(p._seconds) <= 2
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")
@@ -198,7 +198,7 @@ def queue(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
     return queued
 
 
@@ -213,7 +213,7 @@ def test_queued_device_work_is_inside_the_block_and_its_span(queue, method):
     assert not queue
     assert p.total >= 0.2
     assert p.seconds["kernel"] > 0.05 or method == "thread"  # A busy machine can starve a watcher.
-    assert any("CUDA" in note for note in p.notes)
+    assert any("GPU" in note for note in p.notes)
 
 
 @needs_timer

@@ -1,0 +1,52 @@
+"""rlnb's own objects that the profile found on a general path, with `explain`'s reasons."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from tensordict import is_tensor_collection
+
+from rlnb.explaining import Explanation, explain
+from rlnb.lab._machine import rewinding_randomness
+from rlnb.lab.profiler._phases import Call, Sample
+from rlnb.lab.profiler._techniques import RLNB, is_rlnbs
+
+
+class GeneralPath(NamedTuple):
+    """An object of rlnb's that took `share` of the time, and why it was not on the fast path."""
+
+    share: float
+    explanation: Explanation
+
+
+def general_paths(shares: Mapping[Sample, float], calls: Mapping[int, Call]) -> list[GeneralPath]:
+    """The largest share comes first."""
+    by_call: dict[int, float] = defaultdict(float)
+    for sample, share in shares.items():
+        call = calls.get(sample.call)
+        if call and (sample.technique == RLNB or is_rlnbs(call.subject)):
+            by_call[sample.call] += share
+        if sample.captured in calls:
+            by_call[sample.captured] += share
+    found: dict[str, GeneralPath] = {}
+    for key, share in by_call.items():
+        for explanation in _explanations(calls[key]):
+            if not explanation.fast and explanation.reasons:
+                text = repr(explanation)  # A buffer's `extend` and `sample` give the same one.
+                earlier = found[text].share if text in found else 0
+                found[text] = GeneralPath(earlier + share, explanation)
+    return sorted(found.values(), key=lambda path: -path.share)
+
+
+def _explanations(call: Call) -> Iterator[Explanation]:
+    questions = [(call.subject,)]
+    if hasattr(type(call.subject), "make_value_estimator"):  # A loss's path depends on its batch.
+        questions = [(call.subject, b) for b in call.arguments.values() if is_tensor_collection(b)]
+    if call.arguments.get("policy") is not None:
+        questions.append((call.arguments["policy"],))
+    for question in questions:
+        # `explain` refuses an updater, and may fail on an env that the loop has closed. Neither
+        # should cost the user their profile.
+        with suppress(Exception), rewinding_randomness():
+            yield explain(*question)
