@@ -19,6 +19,7 @@ def make_actor(**options):
 
 def make_collector(actor):
     env = TransformedEnv(SerialEnv(2, lambda: GymEnv("Pendulum-v1")), StepCounter(10))
+    env.set_seed(0)
     collector = collectors.Collector(
         env,
         actor,
