@@ -113,7 +113,8 @@ def _compare_numbers(expected: Any, actual: Any, path: str) -> None:
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     except AssertionError as error:
-        raise Disagreement(f"{path} differs. {' '.join(str(error).split())}") from None
+        _, *figures = filter(None, str(error).splitlines())  # the first line only says "not close"
+        raise Disagreement(f"{path} differs. {'; '.join(figures)}") from None
 
 
 def _compare_scalars(expected: Any, actual: Any, path: str) -> None:

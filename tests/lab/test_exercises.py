@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ def under_no_grad(x, gain):
         ({"unchanged": ["x"]}, lambda x, gain: x.mul_(gain), "x, which must stay as it was"),
         ({"rules": [lab.no_loop]}, by_loop, "loop: `return torch.stack("),
         ({"rules": [lab.no_loop]}, by_while, "It has a loop"),
+        ({"rules": [lab.no_loop]}, partial(by_loop), "It has a loop"),
         ({"rules": [lab.no_loop]}, by_helper, "It has a loop"),
         ({"rules": [lab.at_most(operations=3)]}, by_loop, "(mul ×40"),
         ({"rules": [lab.at_most(allocations=1)]}, lambda x, g: x * g + 0, "2 new tensors"),
@@ -106,6 +108,11 @@ def test_torchs_own_not_implemented_error_is_shown_with_the_line():
     def unsolved(x, gain):
         raise NotImplementedError("to do")
 
+    class Unsolved:
+        def __init__(self, x, gain):
+            raise NotImplementedError
+
+    assert SCALING.check(Unsolved).summary == "Not solved yet."
     details = SCALING.check(averages_integers).details
     assert details.startswith("`return x.long().lerp_(x.long(), 0.5)` raised")
     assert "\n\ngain: tensor(3." in details

@@ -45,7 +45,7 @@ class Exercise:
     unchanged: Sequence[str] = ()
     rules: Sequence[Rule] = ()
     prepares: bool = False
-    mistakes: Mapping[Answer, str] = field(default_factory=dict)
+    mistakes: Mapping[Any, str] = field(default_factory=dict)  # mypy cannot type lambdas as keys
     contenders: Callable[[Answer], Candidates] | None = None
 
     def check(self, function: Answer) -> Verdict:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -27,6 +28,10 @@ class Work:
 
 def namespace_of(function: Callable[..., Any]) -> dict[str, Any] | None:
     """The globals that a function shares with the rest of its author's code."""
+    if isinstance(function, partial):
+        return namespace_of(function.func)
+    if inspect.isclass(function):
+        return vars(sys.modules[function.__module__])
     return getattr(inspect.unwrap(function), "__globals__", None)
 
 

@@ -156,7 +156,7 @@ def _drops_the_reward_in_place(record: TensorDict) -> TensorDict:
 
 def _wide_record(answer: Callable[..., TensorDict]) -> dict[str, Any]:
     record = transition(observations=16)
-    steps = {"naive merge": _by_merging, "yours": answer, "rlnb": step_mdp}
+    steps: dict[str, Any] = {"naive merge": _by_merging, "yours": answer, "rlnb": step_mdp}
     return {name: partial(step, record) for name, step in steps.items()}
 
 

@@ -136,7 +136,7 @@ def _row_by_row(mask: Tensor) -> Tensor:
 
 def _many_games(answer: Callable[[Tensor], Tensor]) -> dict[str, lab.Candidate]:
     mask = torch.rand(4096, 64).argsort(-1) < 32
-    draws = {
+    draws: dict[str, Callable[[], Tensor]] = {
         "naive multinomial": partial(_by_multinomial, mask),
         "yours": partial(answer, mask),
         "rlnb": sampler(Categorical(64, (4096,), mask=mask)),
