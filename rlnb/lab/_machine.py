@@ -1,10 +1,12 @@
 """The state of the process that a measurement depends on: recorded, set and restored."""
 
+import io
 import logging
 import platform
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, suppress
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -23,6 +25,9 @@ def start(seed: int = 0) -> torch.device:
     import torchrl  # noqa: F401
 
     logging.getLogger("torchrl").setLevel(logging.WARNING)
+    # Colab also has the old `gym`, which prints a notice when TorchRL first imports it.
+    with suppress(ImportError), redirect_stderr(io.StringIO()):
+        import_module("gym")
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
@@ -74,3 +76,12 @@ def test_sharing_diagram_tells_a_reference_from_a_copy():
     assert [path for path, _ in _leaves(stack)] == ["[0].x", "[1].y.z"]
     shared, copied = (lab.draw_sharing({"a": stack, "b": stack.clone(deep)}) for deep in (0, 1))
     assert shared.png != copied.png
+
+
+def test_start_swallows_the_notice_of_an_old_gym(tmp_path, monkeypatch, capsys):
+    (tmp_path / "gym.py").write_text("import sys; print('unmaintained', file=sys.stderr)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "gym", raising=False)
+    lab.start()
+    assert sys.modules.pop("gym").__file__ == str(tmp_path / "gym.py")
+    assert capsys.readouterr().err == ""
