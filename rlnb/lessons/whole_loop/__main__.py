@@ -1,4 +1,4 @@
-"""Measure the three agents of lesson 9, with stock TorchRL and with rlnb."""
+"""Measure the agents of lessons 9 and 12, with stock TorchRL and with rlnb."""
 
 import argparse
 import math
@@ -16,7 +16,7 @@ from rlnb.lessons.whole_loop._experiments import profile_of, profiler_overhead
 from rlnb.lessons.whole_loop._figures import plot_curves
 from rlnb.lessons.whole_loop._headline import plot_headline
 from rlnb.lessons.whole_loop._learning import CONTENDERS, gain, learning_check
-from rlnb.lessons.whole_loop._tasks import TASKS
+from rlnb.lessons.whole_loop._tasks import ALL_TASKS
 
 _ROW = "{agent:<30}{library:<9}{seed:>4}{frames:>8}{seconds:>9.1f}{return:>9.2f}{bar:>7}"
 _HEADER = f"{'agent':<30}{'library':<9}seed  frames  seconds   return    bar"
@@ -24,7 +24,7 @@ _HEADER = f"{'agent':<30}{'library':<9}seed  frames  seconds   return    bar"
 
 def _learn(options: argparse.Namespace) -> int:
     """Print the final return of each run. The exit status is 1 if any is not above its bar."""
-    tasks, curves = [TASKS[name] for name in dict.fromkeys(options.tasks)], []
+    tasks, curves = [ALL_TASKS[name] for name in dict.fromkeys(options.tasks)], []
     print(_HEADER)
     for curve in learning_check(tasks, options.seeds):
         curves.append(curve)
@@ -39,7 +39,7 @@ def _learn(options: argparse.Namespace) -> int:
 def _profile(options: argparse.Namespace) -> int:
     shares = {
         f"{task.name} {name}": profile_of(task, use, options.seconds).shares
-        for task in TASKS.values()
+        for task in ALL_TASKS.values()
         for name, use in CONTENDERS.items()
     }
     rows = [{"phase": p} | {loop: f"{own[p]:.0%}" for loop, own in shares.items()} for p in PHASES]
@@ -54,7 +54,8 @@ def _profile(options: argparse.Namespace) -> int:
 
 
 def _headline(options: argparse.Namespace) -> int:
-    report = load_report(options.load) if options.load else run_benchmarks(BENCHMARKS)
+    chosen = [row for row in BENCHMARKS if options.compiled or row.name.startswith("loop/")]
+    report = load_report(options.load) if options.load else run_benchmarks(chosen)
     if not options.load:
         print(report_table(report))
     _save(plot_headline(report), options.figure)
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
 
     learn = commands.add_parser("learn", help="check that each agent learns its task")
-    learn.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    learn.add_argument("--tasks", nargs="+", choices=list(ALL_TASKS), default=list(ALL_TASKS))
     learn.add_argument("--seeds", type=int, default=3, help="runs of each (default: 3)")
     learn.add_argument("--figure", type=_new_file, help="a PNG to write the learning curves to")
     learn.set_defaults(run=_learn)
@@ -89,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     headline = commands.add_parser("headline", help="run the loop benchmarks and draw them")
     headline.add_argument("figure", type=_new_file, help="the PNG to write")
     headline.add_argument("--load", type=Path, metavar="FILE", help="draw a `bench --json` report")
+    headline.add_argument("--compiled", action="store_true", help="add those that compile: minutes")
     headline.set_defaults(run=_headline)
     return parser
 

@@ -1,6 +1,6 @@
 """Whole training loops as workloads. Each call goes on training where the last one stopped."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+import rlnb
 from rlnb.lab import Benchmark, Candidate
-from rlnb.lessons.whole_loop._agent import TECHNIQUES, Agent, make_agent, train
+from rlnb.lessons.whole_loop._agent import ALL_TECHNIQUES, Agent, make_agent, train
+from rlnb.lessons.whole_loop._peers import Peer, make_sb3, make_sbx
 from rlnb.lessons.whole_loop._plain import PLAIN
-from rlnb.lessons.whole_loop._sb3 import make_sb3
-from rlnb.lessons.whole_loop._tasks import DQN, RECURRENT, SAC, Task
+from rlnb.lessons.whole_loop._tasks import DQN, PPO, RECURRENT, SAC, SAC_256, Task
 
-UPDATES = 16  # in one timed call
+UPDATES = 16  # in one timed call; PPO makes all 80 of a batch
 
 
 def weights(module: nn.Module) -> torch.Tensor:
@@ -38,39 +39,92 @@ def same_outcome(expected: torch.Tensor, actual: torch.Tensor) -> bool:
     return bool((actual - expected).abs().mean() < 1e-5)
 
 
-def training(task: Task, use: Collection[str], updates: int) -> Candidate:
+def training(
+    task: Task,
+    use: Collection[str],
+    updates: int,
+    wrap: Callable[[Any], Any] = lambda update: update,
+) -> Candidate:
     """A call that trains one agent for that many updates, its random frames already behind it."""
     agent = train(make_agent(task, use), task.random_frames)
+    agent.update = wrap(agent.update)
     return Candidate(partial(train, agent, task.frames_for(updates)), result=outcome)
 
 
 def floor(task: Task, updates: int) -> Candidate:
     """The same call in plain PyTorch. It draws other random numbers, so it is not checked."""
-    agent = PLAIN[task.name](task)
+    agent = PLAIN[task.algorithm](task)
     agent.train(task.random_frames)
     return Candidate(partial(agent.train, task.frames_for(updates)), check=False)
 
 
+def _peer(make: Callable[[Task], Peer], task: Task, updates: int) -> Candidate:
+    _, train_peer = make(task)
+    train_peer(task.random_frames)
+    return Candidate(partial(train_peer, task.frames_for(updates)), check=False)
+
+
+def _stock_modes(task: Task) -> dict[str, Task]:
+    """Each way in which stock TorchRL can run the task. The faster is the baseline."""
+    modes = {"torchrl": task}
+    if task.vmap:  # DQN has a single critic, and vmap cannot run the recurrent agent's LSTMs.
+        modes["torchrl deactivate_vmap"] = replace(task, vmap=False)
+    if task.on_policy:
+        modes["torchrl functional=False"] = replace(task, functional=False)
+    return modes
+
+
 def loop_candidates(task: Task, updates: int = UPDATES) -> dict[str, Candidate]:
-    candidates = {"torchrl": training(task, (), updates)}
-    if task.vmap:  # Of the other two, one has a single critic, and one a fused LSTM.
-        candidates["torchrl deactivate_vmap"] = training(replace(task, vmap=False), (), updates)
-    candidates["rlnb"] = training(task, TECHNIQUES, updates)
+    """The contenders that need no compiler."""
+    candidates = {name: training(mode, (), updates) for name, mode in _stock_modes(task).items()}
+    candidates["rlnb"] = training(task, ALL_TECHNIQUES, updates)
     if task.name != RECURRENT.name and find_spec("stable_baselines3"):
-        _, train_sb3 = make_sb3(task)
-        train_sb3(task.random_frames)
-        candidates["sb3"] = Candidate(partial(train_sb3, task.frames_for(updates)), check=False)
+        candidates["sb3"] = _peer(make_sb3, task, updates)
     return candidates | {"floor plain PyTorch": floor(task, updates)}
 
 
-def _benchmark(task: Task, details: str, target: float) -> Benchmark:
-    title = f"Whole loop, {task.title} ({details}), {UPDATES} updates"
-    make = partial(loop_candidates, task)
-    return Benchmark(f"loop/{task.name}", title, make, target, check=same_outcome, rounds=31)
+def _with_compiled_loss(update: partial[None]) -> partial[None]:
+    """Compiling the optimizer and the target update as well makes these loops slower."""
+    loss, *others = update.args
+    return partial(update.func, torch.compile(loss), *others)
 
+
+def compiled_candidates(task: Task, updates: int = UPDATES) -> dict[str, Candidate]:
+    """The contenders that compile. They do so in their first call, which is not timed."""
+    candidates = {name: training(mode, (), updates) for name, mode in _stock_modes(task).items()}
+    others = [name for name in ALL_TECHNIQUES if name != "capture"]
+    candidates["rlnb"] = training(task, others, updates, partial(rlnb.capture, compile=True))
+    # Forget earlier rows, whose versions of the same functions would count toward a limit.
+    torch.compiler.reset()
+    compiled = training(replace(task, functional=False), (), updates, _with_compiled_loss)
+    candidates["torch.compile"] = replace(compiled, check=False)  # it draws other random numbers
+    if find_spec("sbx"):
+        candidates["sbx"] = _peer(make_sbx, task, updates)
+    return candidates
+
+
+_WORKLOADS = {  # what to add to the title, and the target
+    DQN: ("(64×2, batch 64, update every 4 steps), 16 updates", 4),
+    PPO: ("(64×2, 10 epochs, minibatch 64), 512 steps", 3),
+    SAC: ("(64×2, batch 256, update every step), 16 updates", 3.3),
+    SAC_256: ("(batch 256, update every step), 16 updates", 1.8),
+    RECURRENT: ("(LSTM 32, 32 episodes of 10 steps), 16 updates", 2.8),
+}
+_row = partial(Benchmark, check=same_outcome, rounds=31)
 
 BENCHMARKS = [
-    _benchmark(DQN, "64×2, batch 64, update every 4 steps", 1.7),
-    _benchmark(SAC, "64×2, batch 256, update every step", 1.6),
-    _benchmark(RECURRENT, "LSTM 32, 32 episodes of 10 steps", 1.8),
+    _row(
+        f"loop/{task.name}",
+        f"Whole loop, {task.title} {details}",
+        partial(loop_candidates, task),
+        target,
+    )
+    for task, (details, target) in _WORKLOADS.items()
+] + [
+    _row(
+        f"compiled/loop-{task.name}",
+        f"Whole loop, {task.title}, with compile=True",
+        partial(compiled_candidates, task),
+    )
+    for task in (DQN, PPO, SAC, SAC_256)
 ]

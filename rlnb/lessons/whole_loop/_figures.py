@@ -30,7 +30,9 @@ def plot_curves(
                 (lines[_LABELS[name]],) = panel.plot([], [], **style | {"lw": 2, "alpha": 1})
                 for curve in curves:
                     if (curve.task.name, curve.contender) == (task.name, name):
-                        panel.plot(getattr(curve, x), curve.returns, **style)
+                        # One test alone makes no line, so it gets a dot.
+                        marker = "o" if len(curve.returns) == 1 else ""
+                        panel.plot(getattr(curve, x), curve.returns, marker=marker, **style)
             panel.set_xlabel(_UNITS[x])
             panel.set_xlim(left=0)
     for panel in axes[:, 0]:
@@ -70,7 +72,8 @@ def plot_remains(profiles: Mapping[str, Profile], updates: int) -> Any:
     for order, (name, profile) in enumerate(profiles.items()):
         places = [place - 0.4 + (order + 0.5) * thickness for place in range(len(PHASES))]
         times = [1e6 * profile.seconds[phase] / updates for phase in PHASES]
-        axes.barh(places, times, thickness, color=lab.colour(name), label=_LABELS[name])
+        look = {"color": lab.colour(name), "alpha": 0.5 if 0 < order < len(profiles) - 1 else 1}
+        axes.barh(places, times, thickness, label=_LABELS.get(name, name), **look)
     axes.set_yticks(range(len(PHASES)), PHASES)
     axes.set_xlabel("time per update (µs)")
     axes.invert_yaxis()

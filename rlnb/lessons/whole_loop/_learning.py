@@ -1,15 +1,15 @@
 """Learning curves: the test return of an agent as frames and seconds go by."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from time import perf_counter
 from typing import Any
 
-from rlnb.lessons.whole_loop._agent import TECHNIQUES, evaluate, make_agent, train
+from rlnb.lessons.whole_loop._agent import ALL_TECHNIQUES, evaluate, make_agent, train
 from rlnb.lessons.whole_loop._tasks import Task
 
-CONTENDERS: dict[str, Collection[str]] = {"torchrl": (), "rlnb": TECHNIQUES}
+CONTENDERS: dict[str, Collection[str]] = {"torchrl": (), "rlnb": ALL_TECHNIQUES}
 
 
 @dataclass
@@ -50,9 +50,13 @@ def learn(task: Task, contender: str, seed: int = 0, tests: int = 20) -> Iterato
         started = perf_counter()
         train(agent, goal - agent.frames)
         spent += perf_counter() - started
-        curve.frames.append(agent.frames)
-        curve.seconds.append(spent)
-        curve.returns.append(evaluate(agent))
+        # A new curve each time, so that an interrupt cannot leave one with lists of two lengths.
+        curve = replace(
+            curve,
+            frames=[*curve.frames, agent.frames],
+            seconds=[*curve.seconds, spent],
+            returns=[*curve.returns, evaluate(agent)],
+        )
         yield curve
 
 

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from html import escape
 from time import perf_counter
-from typing import Any
 
 from rlnb import lab
 from rlnb.lessons.whole_loop._figures import plot_curves
@@ -15,7 +14,7 @@ _DRAWING_SHARE = 0.1  # of the wall time, at most
 _LENGTHS = {"short": None, "full": 1, "three times as long": 3}  # in units of `Task.frames`
 
 
-class LiveCurves:
+class LiveCurves(lab.Panel):
     """Trains each task with each library. Its controls start another run, or a longer one."""
 
     def __init__(self, tasks: Collection[Task]) -> None:
@@ -28,29 +27,32 @@ class LiveCurves:
         self.button = widgets.Button(description="Train", button_style="primary")
         self.button.on_click(lambda _: self._press())
         self.status = widgets.HTML()
-        self.image = widgets.Image(format="png", layout={"max_width": "100%"})
-        controls = widgets.HBox([self.length, self.seed, self.button])
-        self._box = widgets.VBox([controls, self.status, self.image])
+        self._setting = "Not trained yet."
+        super().__init__([widgets.HBox([self.length, self.seed, self.button]), self.status])
         self._draw()
 
     def train(self) -> None:
         """Train at the setting of the controls, and redraw the picture along the way."""
         self.button.disabled, self.curves, next_drawing = True, [], 0.0
+        seed, times = self.seed.value, _LENGTHS[self.length.value]
+        self._setting = f"Runs from seed {seed}; length: {self.length.value}."
         try:
             for task in self.tasks:
-                times = _LENGTHS[self.length.value]
                 run = replace(task, frames=times * task.frames if times else task.short_frames)
                 for contender in CONTENDERS:
                     self.status.value = escape(f"Training {task.title} with {contender}…")
                     earlier = self.curves
-                    for curve in learn(run, contender, self.seed.value, 20 if times else 7):
+                    for curve in learn(run, contender, seed, 20 if times else 7):
                         self.curves = [*earlier, curve]
                         if (started := perf_counter()) >= next_drawing:
                             self._draw()
                             next_drawing = started + (perf_counter() - started) / _DRAWING_SHARE
+        except BaseException:
+            self._setting += " Stopped early."
+            raise
         finally:
             self.button.disabled, self.status.value = False, ""
-        self._draw()
+            self._draw()
 
     def _press(self) -> None:
         # A button swallows exceptions, so they have to be shown beside it.
@@ -63,11 +65,7 @@ class LiveCurves:
 
     def _draw(self) -> None:
         picture = lab.picture(plot_curves(self.curves, self.tasks, ["seconds"]))
-        self.image.value, self.image.width = picture.png, picture.width
+        self.show(escape(self._setting), picture)
 
     def __repr__(self) -> str:
         return "Live learning curves"
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        view = {"model_id": self._box.model_id, "version_major": 2, "version_minor": 0}
-        return {"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,7 +13,16 @@ from torch.nn import functional
 
 from rlnb.lessons import cue_recall
 from rlnb.lessons.whole_loop._agent import CAPACITY
-from rlnb.lessons.whole_loop._tasks import EPSILON_END, EPSILON_FRAMES, FIRST_ALPHA, Task
+from rlnb.lessons.whole_loop._tasks import (
+    CLIP,
+    CRITIC_WEIGHT,
+    ENTROPY_WEIGHT,
+    FIRST_ALPHA,
+    LAMBDA,
+    MAX_GRADIENT_NORM,
+    Task,
+    epsilon,
+)
 
 
 def _mlp(inputs: int, outputs: int, width: int) -> nn.Module:
@@ -90,8 +100,7 @@ class PlainDQN(_GymnasiumAgent):
         self.start("CartPole-v1", seed)
 
     def act(self, observation: Tensor) -> np.ndarray:
-        epsilon = max(EPSILON_END, 1 - (1 - EPSILON_END) * self.frames / EPSILON_FRAMES)
-        if torch.rand(()).item() < epsilon:
+        if torch.rand(()).item() < epsilon(self.frames):
             return self.env.action_space.sample()
         return self.critic(observation).argmax().numpy()
 
@@ -184,7 +193,68 @@ class PlainRecurrent(PlainAgent):
         (errors - soft_value(both).mean()).backward()
 
 
-PLAIN = {"dqn": PlainDQN, "sac": PlainSAC, "recurrent": PlainRecurrent}
+class PlainPPO:
+    """It has no target and no ring buffer, so it shares nothing with the others."""
+
+    def __init__(self, task: Task, seed: int = 0) -> None:
+        self.task, self.frames = task, 0
+        self.actor, self.critic = _mlp(4, 2, task.width), _mlp(4, 1, task.width)
+        self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
+        self.optimizer = torch.optim.Adam(self.parameters, task.learning_rate, fused=True)
+        self.env = gymnasium.make("CartPole-v1")
+        self.observation, _ = self.env.reset(seed=seed)
+
+    @torch.no_grad()
+    def collect(self) -> Tensor:
+        """Rows of an observation, the action, its log-probability, its advantage and a target."""
+        rows = []
+        # The largest logit after Gumbel noise is a draw from the policy.
+        for noise in -torch.empty(self.task.frames_per_batch, 2).exponential_().log():
+            action = (self.actor(torch.from_numpy(self.observation)) + noise).argmax().item()
+            following, reward, terminated, truncated, _ = self.env.step(action)
+            done = terminated or truncated
+            rows.append([*self.observation, *following, action, reward, terminated, done])
+            self.observation = self.env.reset()[0] if done else following
+        columns = torch.from_numpy(np.array(rows, dtype=np.float32)).split([4, 4, 1, 1, 1, 1], 1)
+        observation, later, actions, rewards, terminations, ends = columns
+        value, gamma = self.critic(observation), self.task.gamma
+        errors = rewards + gamma * (1 - terminations) * self.critic(later) - value
+        sums = [0.0]
+        for error, ended in torch.cat([errors, ends], 1).flip(0).tolist():
+            sums.append(error + (1 - ended) * gamma * LAMBDA * sums[-1])
+        advantage = torch.tensor(sums[:0:-1])[:, None]
+        log_probability = self.actor(observation).log_softmax(1).gather(1, actions.long())
+        return torch.cat([observation, actions, log_probability, advantage, advantage + value], 1)
+
+    def loss(self, rows: Tensor) -> Tensor:
+        observation, action, old_log_probability, advantage, target = rows.split([4, 1, 1, 1, 1], 1)
+        advantage = (advantage - advantage.mean()) / advantage.std().clamp_min(1e-6)
+        log_policy = self.actor(observation).log_softmax(1)
+        ratio = (log_policy.gather(1, action.long()) - old_log_probability).exp()
+        gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()
+        entropy = -(log_policy.exp() * log_policy).sum(1).mean()
+        error = functional.mse_loss(self.critic(observation), target)
+        return CRITIC_WEIGHT * error - gain - ENTROPY_WEIGHT * entropy
+
+    def train(self, frames: int) -> None:
+        task, end = self.task, self.frames + frames
+        while self.frames < end:
+            rows = self.collect()
+            self.frames += task.frames_per_batch
+            for _ in range(task.epochs):
+                for minibatch in rows[torch.randperm(len(rows))].split(task.batch_size):
+                    self.loss(minibatch).backward()
+                    nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+                    self.optimizer.step()
+                    self.optimizer.zero_grad()
+
+
+PLAIN: dict[str, Any] = {
+    "dqn": PlainDQN,
+    "ppo": PlainPPO,
+    "sac": PlainSAC,
+    "recurrent": PlainRecurrent,
+}
 
 
 def _values(critics: nn.Module, inputs: Tensor) -> list[Tensor]:

@@ -1,7 +1,7 @@
-"""The three tasks: their networks, losses and hyper-parameters, all in stock TorchRL."""
+"""The tasks: their networks, losses and hyper-parameters, all in stock TorchRL."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,13 +12,21 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase, GymEnv
-from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal
-from torchrl.objectives import DQNLoss, LossModule, SACLoss
+from torchrl.modules import (
+    MLP,
+    EGreedyModule,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from torchrl.objectives import ClipPPOLoss, DQNLoss, LossModule, SACLoss
 
 from rlnb.lessons import cue_recall
 
 EPSILON_END, EPSILON_FRAMES = 0.1, 3000
 FIRST_ALPHA = 0.3
+LAMBDA, CLIP, CRITIC_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT_NORM = 0.95, 0.2, 0.5, 0.01, 0.5
 
 _TEST_SEED = 1000
 
@@ -28,6 +36,7 @@ class Parts(NamedTuple):
     policy: nn.Module
     loss: LossModule
     exploration: EGreedyModule | None = None
+    critic: nn.Module | None = None  # of an agent that estimates advantages
 
 
 @dataclass(frozen=True)
@@ -50,10 +59,29 @@ class Task:
     updates_per_batch: int = 1
     width: int = 64  # of each hidden layer
     vmap: bool = False  # whether TorchRL's loss maps over its critics with vmap
+    functional: bool = True  # whether TorchRL's PPO swaps its weights in at each call
+
+    @property
+    def algorithm(self) -> str:
+        return self.name.partition("-")[0]
+
+    @property
+    def on_policy(self) -> bool:
+        return self.algorithm == "ppo"
+
+    @property
+    def epochs(self) -> int:
+        """How often an on-policy agent goes through each batch."""
+        return self.updates_per_batch * self.batch_size // self.frames_per_batch
 
     def frames_for(self, updates: int) -> int:
         """The frames in which the agent makes about that many updates: one batch at least."""
         return max(1, updates // self.updates_per_batch) * self.frames_per_batch
+
+
+def epsilon(frames: int) -> float:
+    """How often DQN acts at random, after that many frames."""
+    return max(EPSILON_END, 1 - (1 - EPSILON_END) * frames / EPSILON_FRAMES)
 
 
 def mlp(inputs: int, outputs: int, width: int) -> MLP:
@@ -85,6 +113,29 @@ def build_sac(task: Task) -> Parts:
         actor, critic, alpha_init=FIRST_ALPHA, loss_function="l2", deactivate_vmap=not task.vmap
     )
     return Parts(env, actor, loss)
+
+
+def build_ppo(task: Task) -> Parts:
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+    actor = ProbabilisticActor(
+        TensorDictModule(mlp(4, 2, task.width), ["observation"], ["logits"]),
+        in_keys=["logits"],
+        spec=env.action_spec,
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+    critic = ValueOperator(mlp(4, 1, task.width))
+    loss = ClipPPOLoss(
+        actor,
+        critic,
+        clip_epsilon=CLIP,
+        entropy_coeff=ENTROPY_WEIGHT,
+        critic_coeff=CRITIC_WEIGHT,
+        loss_critic_type="l2",
+        normalize_advantage=True,
+        functional=task.functional,
+    )
+    return Parts(env, actor, loss, critic=critic)
 
 
 def build_recurrent(task: Task) -> Parts:
@@ -145,6 +196,26 @@ SAC = Task(
     vmap=True,
 )
 
+SAC_256 = replace(
+    SAC, name="sac-256", title="SAC on Pendulum, 256×2", width=256, learning_rate=3e-3, frames=3000
+)
+
+PPO = Task(
+    "ppo",
+    "PPO on CartPole",
+    build_ppo,
+    partial(evaluate_on_gymnasium, "CartPole-v1"),
+    bar=195,
+    frames=16 * 512,
+    short_frames=8 * 512,
+    frames_per_batch=512,
+    batch_size=64,
+    learning_rate=1e-3,
+    tau=0.0,  # it has no target network
+    gamma=0.99,
+    updates_per_batch=10 * 512 // 64,  # ten epochs
+)
+
 RECURRENT = Task(
     "recurrent",
     "Recurrent SAC on cue recall",
@@ -162,4 +233,5 @@ RECURRENT = Task(
     width=cue_recall.HIDDEN,
 )
 
-TASKS = {task.name: task for task in (DQN, SAC, RECURRENT)}
+TASKS = {task.name: task for task in (DQN, SAC, RECURRENT)}  # those that lesson 9 trains
+ALL_TASKS = {task.name: task for task in (DQN, PPO, SAC, SAC_256, RECURRENT)}

@@ -7,9 +7,11 @@ import torch
 
 import rlnb
 from rlnb.lessons.whole_loop import (
+    ALL_TASKS,
+    ALL_TECHNIQUES,
     DQN,
+    PPO,
     RECURRENT,
-    TASKS,
     TECHNIQUES,
     evaluate,
     load_checkpoint,
@@ -32,7 +34,7 @@ def state(agent):
 
 def test_the_techniques_train_as_stock_torchrl_does(task):
     # The recurrent target differs by design, and is tested with the losses.
-    use = ["SoftUpdate", "collect"] if task.name == RECURRENT.name else TECHNIQUES
+    use = set(ALL_TECHNIQUES) - ({"non_functional"} if task.name == RECURRENT.name else set())
     expected = state(train(make_agent(task), task.frames))
     actual = state(train(make_agent(task, use), task.frames))
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
@@ -44,7 +46,22 @@ def test_updates_start_after_the_random_frames(task):
     train(agent, 2 * task.frames_per_batch)
     steps = {int(entry["step"]) for entry in agent.optimizer.state.values()}
     assert steps == {2 * task.updates_per_batch}
-    assert agent.buffer[:].numel() == agent.frames
+    assert agent.buffer[:].numel() == (task.frames_per_batch if task.on_policy else agent.frames)
+
+
+def test_every_agent_is_on_the_fast_path(task):
+    agent = train(make_agent(task, ALL_TECHNIQUES), task.frames + task.frames_for(6))
+    for part in agent.update, agent.buffer:
+        assert rlnb.explain(part).fast, rlnb.explain(part)
+
+
+def test_ppo_sees_each_step_once_in_each_epoch():
+    agent, seen = make_agent(replace(PPO, frames_per_batch=128, updates_per_batch=6)), []
+    agent.update = lambda minibatch: seen.append(minibatch["advantage"])
+    train(agent, 256)
+    epochs = torch.cat(seen[6:]).view(agent.task.epochs, 128)
+    assert (epochs.sort().values == agent.buffer[:]["advantage"].flatten().sort().values).all()
+    assert not torch.equal(epochs[0], epochs[1])
 
 
 def test_the_recurrent_actors_first_update_is_stock_torchrls():
@@ -67,16 +84,18 @@ for path, frames in zip(sys.argv[1::2], sys.argv[2::2]):
 def test_a_checkpointed_run_goes_on_exactly_in_a_new_process(tmp_path):
     # Far enough to cross the end of an episode, which draws from the env's own generator.
     more, expected, arguments = {"dqn": 80, "sac": 30, "recurrent": 640}, {}, []
-    for name, task in TASKS.items():
+    more["ppo"] = 64
+    for name in more:
+        task = ALL_TASKS[name]
         task = replace(task, random_frames=180, frames=184) if name == "sac" else shorten(task)
-        agent = train(make_agent(task, TECHNIQUES), task.frames)
+        agent = train(make_agent(task, set(ALL_TECHNIQUES) - {"Collector"}), task.frames)
         save_checkpoint(agent, tmp_path / name)
         expected[name] = state(train(agent, more[name]))
         assert agent.buffer[:]["next", "done"].flatten()[-more[name] : -1].any()
         arguments += [tmp_path / name, str(more[name])]
 
     subprocess.run([sys.executable, "-c", RESUME, *arguments], check=True)
-    resumed = {name: state(load_checkpoint(tmp_path / name)) for name in TASKS}
+    resumed = {name: state(load_checkpoint(tmp_path / name)) for name in more}
     torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
 
 
@@ -103,7 +122,7 @@ def test_the_profile_advises_just_the_techniques_that_are_switched_off(use):
     with rlnb.profile(interval=0.0005) as p:
         while p.samples < 600:
             train(agent, 4)
-    assert set(p.advice) == missing
+    assert set(p.advice) & set(TECHNIQUES) == missing
 
 
 @pytest.mark.parametrize("use", ["collect", ["colect"]])

@@ -6,6 +6,7 @@ import rlnb
 from rlnb.lessons.whole_loop import (
     BENCHMARKS,
     DQN,
+    PPO,
     RECURRENT,
     SAC,
     TECHNIQUES,
@@ -18,8 +19,8 @@ from rlnb.lessons.whole_loop import (
     weights,
 )
 from rlnb.lessons.whole_loop._benchmarks import loop_candidates
+from rlnb.lessons.whole_loop._peers import make_sb3, make_sbx
 from rlnb.lessons.whole_loop._plain import PLAIN
-from rlnb.lessons.whole_loop._sb3 import make_sb3
 from tests.lessons.whole_loop.conftest import shorten
 
 
@@ -33,7 +34,13 @@ def updates(optimizer):
 
 def test_the_rows_have_their_names_and_targets():
     targets = {benchmark.name: benchmark.target for benchmark in BENCHMARKS}
-    assert targets == {"loop/dqn": 1.7, "loop/sac": 1.6, "loop/recurrent": 1.8}
+    assert targets == {
+        "loop/dqn": 4,
+        "loop/ppo": 3,
+        "loop/sac": 3.3,
+        "loop/sac-256": 1.8,
+        "loop/recurrent": 2.8,
+    } | {f"compiled/loop-{name}": None for name in ("dqn", "ppo", "sac", "sac-256")}
 
 
 def test_every_candidate_runs_and_the_libraries_agree(task):
@@ -63,15 +70,29 @@ def test_the_explorers_settings_reach_the_agent():
 def test_the_floor_has_the_same_networks_and_makes_as_many_updates(task):
     plain = PLAIN[task.name](task)
     plain.train(task.random_frames + task.frames_for(4))
-    assert count(plain.sources + plain.others) == count(make_agent(task).loss.parameters())
+    (group,) = plain.optimizer.param_groups
+    assert count(group["params"]) == count(make_agent(task).loss.parameters())
     assert updates(plain.optimizer) == {4}
-    assert len(plain.optimizer.state) == len(plain.sources + plain.others)
+    assert len(plain.optimizer.state) == len(group["params"])
 
 
 def test_the_recurrent_floor_learns():
     plain = PLAIN["recurrent"](RECURRENT)
     plain.train(RECURRENT.frames)
     assert plain.collect()[:, -1, -1].mean() > 0.9
+
+
+def test_the_ppo_floor_has_torchrls_loss():
+    agent, plain = make_agent(task := shorten(PPO)), PLAIN["ppo"](task)
+    batch = agent.advantage(next(agent.batches))
+    batch["action_log_prob"] += torch.randn(32) / 3  # so that some ratios are clipped
+    torch.nn.utils.vector_to_parameters(weights(agent.policy), plain.actor.parameters())
+    critic = agent.advantage.value_network
+    torch.nn.utils.vector_to_parameters(weights(critic), plain.critic.parameters())
+    keys = "observation", "action", "action_log_prob", "advantage", "value_target"
+    rows = torch.cat([batch[key].view(32, -1) for key in keys], 1)
+    expected = sum(value for key, value in agent.loss(batch).items() if key.startswith("loss"))
+    torch.testing.assert_close(plain.loss(rows), expected)
 
 
 def test_the_floors_log_probability_is_torchrls():
@@ -94,7 +115,22 @@ def test_stable_baselines_has_the_same_networks_and_makes_as_many_updates(task):
     model, train_sb3 = make_sb3(task)
     train_sb3(task.random_frames)
     train_sb3(task.frames_for(4))
-    networks = [model.q_net] if task.name == "dqn" else [model.actor, model.critic]
-    own = sum(count(network.parameters()) for network in networks) + (task.name == "sac")
+    names = {"dqn": ["q_net"], "sac": ["actor", "critic"], "ppo": ["policy"]}[task.name]
+    own = sum(count(getattr(model, name).parameters()) for name in names) + (task.name == "sac")
     assert own == count(make_agent(task).loss.parameters())
-    assert model._n_updates == 4
+    assert updates(getattr(model, "actor", model.policy).optimizer) == {4}
+
+
+def test_sbx_has_the_same_networks_and_makes_as_many_updates(task):
+    pytest.importorskip("sbx")
+    if task.name == "recurrent":
+        pytest.skip("SBX has no such agent")
+    import jax
+
+    model, train_sbx = make_sbx(task)
+    train_sbx(task.random_frames)
+    train_sbx(task.frames_for(4))
+    states = [state for name, state in vars(model.policy).items() if name.endswith("_state")]
+    own = sum(leaf.size for state in states for leaf in jax.tree.leaves(state.params))
+    assert own + (task.name == "sac") == count(make_agent(task).loss.parameters())
+    assert {int(state.step) for state in states} == {4}

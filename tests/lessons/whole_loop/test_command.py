@@ -6,7 +6,7 @@ import pytest
 from rlnb.lab._machine import describe_machine
 from rlnb.lab._reports import FORMAT
 from rlnb.lab.profiler import PHASES
-from rlnb.lessons.whole_loop import DQN, TASKS
+from rlnb.lessons.whole_loop import ALL_TASKS, DQN
 from rlnb.lessons.whole_loop import __main__ as command
 from rlnb.lessons.whole_loop._headline import plot_headline
 from tests.lessons.whole_loop.conftest import shorten
@@ -16,7 +16,7 @@ PNG = b"\x89PNG"
 
 @pytest.mark.parametrize(("bar", "status"), [(0, 0), (501, 1)])
 def test_learn_prints_each_run_and_says_if_one_missed(bar, status, monkeypatch, capsys, tmp_path):
-    monkeypatch.setitem(TASKS, "dqn", replace(shorten(DQN), bar=bar))
+    monkeypatch.setitem(ALL_TASKS, "dqn", replace(shorten(DQN), bar=bar))
     figure = tmp_path / "curves.png"
     arguments = ["learn", "--tasks", "dqn", "--seeds", "2", "--figure", str(figure)]
     assert command.main(arguments) == status
@@ -28,7 +28,7 @@ def test_learn_prints_each_run_and_says_if_one_missed(bar, status, monkeypatch, 
 
 
 def test_profile_prints_every_phase_and_the_overhead(monkeypatch, capsys):
-    monkeypatch.setattr(command, "TASKS", {"dqn": DQN})
+    monkeypatch.setattr(command, "ALL_TASKS", {"dqn": DQN})
     monkeypatch.setattr("rlnb.lessons.whole_loop._experiments.DQN", shorten(DQN))
     monkeypatch.setattr("rlnb.lessons.whole_loop._experiments.OVERHEAD_UPDATES", 1)
     assert command.main(["profile", "--seconds", "0.05"]) == 0
@@ -45,15 +45,25 @@ def report():
     speedups = {"torchrl": 0.9, "torchrl other": 1.0, "rlnb": 2.0, "floor plain PyTorch": 4.5}
     rows = [{"candidate": name, "speedup": speedup} for name, speedup in speedups.items()]
     entry = {"baseline": "torchrl other", "rows": rows, "error": None}
-    benchmarks = [entry | {"name": f"loop/{name}"} for name in TASKS]
+    benchmarks = [entry | {"name": f"loop/{name}"} for name in ALL_TASKS]
     return {"format": FORMAT, "machine": describe_machine(), "benchmarks": benchmarks}
 
 
 def test_the_headline_shows_the_reports_numbers(report):
-    absences = ["not run", "not run", "no such agent"]
+    absences = ["not run"] * 4 + ["no such agent"]
     for panel, absent in zip(plot_headline(report).axes, absences, strict=True):
-        assert [bar.get_width() for bar in panel.patches] == [1.0, 2.0, 4.5]
-        assert [text.get_text() for text in panel.texts] == ["1.0×", "2.0×", absent, "4.5×"]
+        assert [bar.get_width() for bar in panel.patches] == [1.0, 4.5, 2.0]
+        assert [text.get_text() for text in panel.texts] == ["1.0×", absent, "4.5×", "2.0×"]
+
+
+def test_the_headline_adds_the_rows_that_compile(report):
+    speedups = {"torchrl": 1.0, "rlnb": 6.0, "torch.compile": 1.5, "sbx": 3.0}
+    rows = [{"candidate": name, "speedup": speedup} for name, speedup in speedups.items()]
+    entry = {"name": "compiled/loop-sac", "baseline": "torchrl", "rows": rows, "error": None}
+    report["benchmarks"].append(entry)
+    dqn, _, sac, *_ = plot_headline(report).axes
+    assert [bar.get_width() for bar in sac.patches] == [1.0, 4.5, 2.0, 1.5, 3.0, 6.0]
+    assert [text.get_text() for text in dqn.texts][-3:] == ["not run"] * 3
 
 
 def test_headline_draws_a_stored_report_unless_a_row_failed(report, tmp_path, capsys):
@@ -63,7 +73,7 @@ def test_headline_draws_a_stored_report_unless_a_row_failed(report, tmp_path, ca
     drawn = figure.read_bytes()
     assert drawn.startswith(PNG)
 
-    report["benchmarks"][1]["error"] = "rlnb raised"
+    report["benchmarks"][2]["error"] = "rlnb raised"
     stored.write_text(json.dumps(report))
     with pytest.raises(SystemExit):
         command.main(["headline", str(figure), "--load", str(stored)])

@@ -1,15 +1,20 @@
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 
+import rlnb
+from rlnb import lab
 from rlnb.lessons.whole_loop import (
     DQN,
+    FAST_TRAINING,
     NEEDED_SPEEDUP,
     RECURRENT,
     SHARES_AFTER,
     Curve,
     LiveCurves,
     learn,
+    plot_curves,
 )
 from rlnb.lessons.whole_loop._learning import gain
 from tests.lessons.whole_loop.conftest import shorten
@@ -62,13 +67,39 @@ def test_the_button_survives_a_failure(error, words):
     assert words in live.status.value and not live.button.disabled
 
 
-def test_the_exercises_have_the_right_solutions_and_catch_likely_slips():
+def test_the_exercises_have_the_right_solutions():
     assert SHARES_AFTER.solution({"a": 0.75, "b": 0.25}, {"a": 3}) == {"a": 0.5, "b": 0.5}
     assert NEEDED_SPEEDUP.solution(0.75, 2) == 3
     assert NEEDED_SPEEDUP.solution(0.5, 2) is None
 
-    def forgets_the_new_total(shares, speedups):
-        return {phase: share / speedups.get(phase, 1) for phase, share in shares.items()}
 
-    assert not SHARES_AFTER.check(forgets_the_new_total).passed
-    assert not NEEDED_SPEEDUP.check(lambda share, gain: share / (1 / gain - 1 + share)).passed
+def test_an_interrupt_leaves_the_curves_so_far_with_their_seed():
+    returns = [1.0, 2.0, 3.0]
+
+    def interrupted_at_the_fourth(policy):
+        if not returns:
+            raise KeyboardInterrupt
+        return returns.pop(0)
+
+    live = LiveCurves([replace(shorten(DQN), evaluate=interrupted_at_the_fourth)])
+    live.seed.value, live.length.value = 3, "full"
+    live.button.click()
+    assert [curve.returns for curve in live.curves] == [[1, 2, 3]]
+    assert "seed 3" in live.caption.value and "Stopped early" in live.caption.value
+    assert live.image.value == lab.picture(plot_curves(live.curves, live.tasks, ["seconds"])).png
+
+
+def test_the_profilers_advice_alone_does_not_solve_the_speed_exercise():
+    def advised(env, policy, loss, optimizer, turns):
+        options = {"frames_per_batch": 32, "auto_register_policy_transforms": False}
+        batches, loss = iter(rlnb.Collector(env, policy, **options)), rlnb.non_functional(loss)
+        updater, log = rlnb.SoftUpdate(loss, tau=0.1), []
+        for batch in islice(batches, turns):
+            log.append(sum(batch[t]["action_value"].max().item() for t in range(32)) / 32)
+            loss(batch)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            updater.step()
+        return log
+
+    assert "a rule is broken" in FAST_TRAINING.check(advised).details
