@@ -23,6 +23,7 @@ __all__ = [
     "batches_left",
     "cursor_of",
     "has_generations",
+    "has_transforms",
     "keep_batch",
     "keeps_highest_priority",
     "length_of",
@@ -36,6 +37,7 @@ __all__ = [
     "tree_map",
     "version_of",
     "without_extension_warning",
+    "writers_of",
 ]
 
 keep_batch = _collate_id  # the default collate_fn of a tensor storage
@@ -92,6 +94,11 @@ def name_dimensions(sampler: Any, batch: Any) -> Any:
     return sampler._set_sample_names(batch)
 
 
+def has_transforms(compose: Any) -> bool:
+    """``len(compose) > 0``, without the slow attribute look-up of a module."""
+    return compose is not None and bool(compose._modules["transforms"]._modules)
+
+
 def transform_sample(transform: Any, batch: Any) -> Any:
     """Call a buffer's transforms as TorchRL does: on an unlocked batch, which may be a tensor."""
     has_keys = is_tensor_collection(batch)
@@ -114,6 +121,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def writers_of(storage: Any) -> list[Any]:
+    """The writer of each buffer that uses this storage."""
+    return [buffer._writer for buffer in storage._attached_entities]
+
+
 def restore_write_position(sampler: Any, storage: Any) -> None:
     """A storage does not save which row is its newest, but the buffer's writer saves the next."""
     for buffer in getattr(storage, "_attached_entities", ()):
@@ -124,7 +136,7 @@ def restore_write_position(sampler: Any, storage: Any) -> None:
 
 @contextmanager
 def without_extension_warning() -> Iterator[None]:
-    """TorchRL's constructor logs that prioritized replay will not work. With rlnb's trees it does."""
+    """TorchRL's constructor logs that prioritized replay cannot work. On rlnb's trees it can."""
 
     def is_other(record: logging.LogRecord) -> bool:
         return record.msg != EXTENSION_WARNING

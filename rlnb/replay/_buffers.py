@@ -16,6 +16,7 @@ from rlnb._internals.containers import batch_size_of, device_of, entries_of, is_
 from rlnb._internals.replay import (
     batches_left,
     cursor_of,
+    has_transforms,
     keep_batch,
     length_of,
     name_dimensions,
@@ -25,14 +26,16 @@ from rlnb._internals.replay import (
     tree_map,
 )
 from rlnb.explaining import Reason
-from rlnb.replay._checks import as_array, check_priorities, check_shapes
+from rlnb.replay._arrays import as_array
+from rlnb.replay._checks import check_priorities, check_shapes
 from rlnb.replay._paths import STORAGES, sampler_obstacle, storage_obstacle, writer_obstacle
-from rlnb.replay._rows import TENSORS, Pairs, gather, pair_up, ring_rows, write
+from rlnb.replay._rows import TENSORS, gather, write
 
 Sample = tuple[Any, dict[Any, Any]]
 
 # A batch below this size is gathered in less time than it takes to hand the job to a thread.
 SMALL_BATCH_BYTES = 2**20
+_CPU = torch.device("cpu")
 
 
 class ReplayBuffer(torchrl.ReplayBuffer):
@@ -116,7 +119,7 @@ class ReplayBuffer(torchrl.ReplayBuffer):
 
     def _is_cheap(self, batch: Any) -> bool:
         """Whether a batch is small, and made by no code that a thread could run meanwhile."""
-        if self._collate_fn is not keep_batch or self._has_transforms():
+        if self._collate_fn is not keep_batch or has_transforms(self._transform):
             return False
         if type(batch) is TensorDict:
             return batch.bytes() < SMALL_BATCH_BYTES
@@ -144,12 +147,9 @@ class ReplayBuffer(torchrl.ReplayBuffer):
             else:
                 batch = storage.get(rows)
         batch = name_dimensions(sampler, self._collate_fn(batch))
-        if self._has_transforms():
+        if has_transforms(self._transform):
             batch = transform_sample(self._transform, batch)
         return batch, info
-
-    def _has_transforms(self) -> bool:
-        return self._transform is not None and len(self._transform) > 0
 
     def _on_storage_device(self, info: dict[Any, Any]) -> dict[Any, Any]:
         device = self._storage.device
@@ -176,18 +176,20 @@ class ReplayBuffer(torchrl.ReplayBuffer):
         if not (type(data) is TensorDict or type(data) in TENSORS) or data.ndim < batch_dims:
             return None
         storage, writer = self._storage, self._writer
-        count, capacity = data.shape[0] if batch_dims else 1, storage.max_size
-        if not 0 < count <= capacity:
-            return None
+        count = data.shape[0] if batch_dims else 1
         with self._replay_lock:
             first = cursor_of(writer)
-            rows = ring_rows(first, count, capacity, data.device) if batch_dims else first
+            if not first < first + count <= storage.max_size:
+                return None  # once in a lap, the rows pass the end and are not one block
+            rows: Any = first
+            if batch_dims:
+                rows = torch.arange(first, first + count, device=data.device or _CPU)
             if type(writer) is TensorDictRoundRobinWriter:
                 _put(data, "index", rows if batch_dims else torch.tensor(rows, device=data.device))
-            pairs: Pairs = []
-            if not pair_up({"": stored_in(storage)}, {"": data}, batch_dims, pairs):
+            if not write(
+                stored_in(storage), data, slice(first, first + count) if batch_dims else first
+            ):
                 return None
-            write(pairs, first, rows, capacity)
             record_write(writer, storage, rows, first, count)
             (self._sampler.extend if batch_dims else self._sampler.add)(rows)
         with self._readiness_condition:
@@ -244,7 +246,7 @@ class TensorDictReplayBuffer(torchrl.TensorDictReplayBuffer, ReplayBuffer):
             return False
         key = self.priority_key
         has_priority = key in entries_of(data) if type(key) is str else key in data
-        return not has_priority and not self._has_transforms()
+        return not has_priority and not has_transforms(self._transform)
 
     def _check_priorities(self, data: Any) -> None:
         """TorchRL sets the priorities of new rows after it has written them, which is too late."""
@@ -261,7 +263,7 @@ def _attach(batch: Any, info: dict[Any, Any], device: torch.device | None) -> No
     with batch.unlock_() if batch.is_locked else nullcontext():
         for key, value in info.items():
             if type(value) is tuple:
-                value = torch.stack(value, -1)
+                value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
             _put(batch, key, value if device is None else value.to(device))
 
 

@@ -57,12 +57,3 @@ def check_priorities(priorities: np.ndarray, name: str = "priority") -> None:
             "negative: pass the absolute error, and look for a loss that has diverged. The buffer "
             "is unchanged."
         )
-
-
-def as_array(values: Any) -> np.ndarray:
-    """Priorities as float64 numbers on the host. A sum of millions needs that precision."""
-    if isinstance(values, torch.Tensor):
-        if values.dtype is torch.bfloat16:  # NumPy has no such type
-            values = values.float()
-        values = values.numpy(force=True)
-    return np.asarray(values, dtype=np.float64)

@@ -53,7 +53,7 @@ def _sampler_reasons(sampler: Any, storage: Any) -> Iterator[Reason | None]:
 
 
 def _unfit_entries(column: Any, value: Any, path: tuple[str, ...] = ()) -> Iterator[Reason]:
-    """The entries that `pair_up` would refuse."""
+    """The entries that `write` would refuse."""
     where = f"the entry {path[0] if len(path) == 1 else path!r}" if path else "the data"
     if type(column) is TensorDict and type(value) is TensorDict:
         columns = entries_of(column)
@@ -68,3 +68,5 @@ def _unfit_entries(column: Any, value: Any, path: tuple[str, ...] = ()) -> Itera
         yield Reason(where, cause, "Store plain tensors, or leave it out.")
     elif column.dtype is not value.dtype:
         yield Reason(where, f"it is {value.dtype}, and stored as {column.dtype}.", "Cast it first.")
+    elif column.requires_grad or value.requires_grad:
+        yield Reason(where, "it requires a gradient, so the buffer keeps its graph.", "Detach it.")

@@ -9,7 +9,8 @@ import torch
 from torchrl.data.replay_buffers import samplers
 
 from rlnb._internals.replay import without_extension_warning
-from rlnb.replay._checks import as_array, check_priorities
+from rlnb.replay._arrays import as_array, to_numpy
+from rlnb.replay._checks import check_priorities
 from rlnb.replay._paths import known_sampler
 from rlnb.replay._segment_trees import MinSegmentTree, SumSegmentTree
 from rlnb.replay._trees import SumTree
@@ -161,7 +162,7 @@ _NUMBERS = ("_alpha", "_beta", "_eps", "_max_capacity")
 
 def _flat_rows(index: Any, storage: Any) -> np.ndarray:
     """Row numbers, also for the coordinates that a storage of several dimensions uses."""
-    rows = index.numpy(force=True) if isinstance(index, torch.Tensor) else index
+    rows = to_numpy(index) if isinstance(index, torch.Tensor) else index
     rows = np.asarray(rows, dtype=np.int64)
     if rows.ndim <= 1:
         return rows.reshape(-1)

@@ -26,7 +26,7 @@ class TensorDictPrioritizedReplayBuffer(
         compilable: bool = False,
         **options: Any,
     ) -> None:
-        # TorchRL's constructor is passed over, since it builds the sampler that needs compiled code.
+        # TorchRL's constructor is passed over: it builds the sampler that needs compiled code.
         storage = self._maybe_make_storage(storage, compilable=compilable)
         if not sync and storage.ndim != 1:
             raise ValueError(f"{type(self).__name__} only supports 1-D storages when sync=False.")

@@ -1,4 +1,4 @@
-"""Slices whose first step is drawn by priority, from a tree of only the steps that may start one."""
+"""Slices whose first step is drawn by priority, from a tree of the steps that may start one."""
 
 from typing import Any
 

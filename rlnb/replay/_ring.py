@@ -1,11 +1,16 @@
 """A storage read as a line of time, of which only the newest stretch is kept."""
 
+import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlnb._internals.replay import newest_row_of, revision_of, version_of
+from rlnb._internals.replay import newest_row_of, revision_of, version_of, writers_of
+from rlnb.replay._arrays import to_numpy
+from rlnb.replay._paths import WRITERS
+from rlnb.replay._rows import view
 
 
 class Ring:
@@ -30,22 +35,22 @@ class Ring:
 
     def ends(self, first: int, stop: int) -> np.ndarray:
         """For each of these steps and each lane, whether no step of the same episode follows."""
-        ends = np.ones((stop - first, self.lanes), dtype=bool)
-        known = min(stop, self.now - 1)  # the row after the newest step holds the oldest
+        known = min(stop, self.now - 1)
         if self.are_ids:
             ids = self._read(self.signals[0], first, known + 1)
-            ends[: known - first] = ids[1:] != ids[:-1]
+            ends = ids[1:] != ids[:-1]
         else:
-            flags = [self._read(column, first, known) for column in self.signals]
-            ends[: known - first] = np.logical_or.reduce(flags)
+            ends = reduce(operator.or_, [self._read(each, first, known) for each in self.signals])
+        if known < stop:  # the newest step: the row after it holds the oldest, or nothing
+            return np.concatenate([ends, np.ones((1, self.lanes), dtype=bool)])
         return ends
 
     def _read(self, column: torch.Tensor, first: int, stop: int) -> np.ndarray:
         row, count = first % self.capacity, stop - first
-        values = column.narrow(0, row, min(count, self.capacity - row))
+        values = view(column, slice(row, row + count))
         if row + count > self.capacity:
-            values = torch.cat([values, column.narrow(0, 0, row + count - self.capacity)])
-        return values.numpy(force=True).reshape(count, self.lanes)
+            values = torch.cat([values, view(column, slice(row + count - self.capacity))])
+        return to_numpy(values).reshape(count, self.lanes)
 
     def _read_stamp(self) -> list[int]:
         """Counts that change with every write: the storage's own, and torch's for each signal."""
@@ -56,15 +61,14 @@ class Ring:
         before, after = self._stamp, self._read_stamp()
         if before is None or before == after:
             return
-        rows = index.numpy(force=True) if isinstance(index, torch.Tensor) else np.asarray([index])
-        rows = rows[:: self.lanes, 0] if rows.ndim > 1 else rows
-        expected = np.arange(self.now, self.now + len(rows)) % self.capacity
-        # The columns of a consolidated storage share one count, which a write raises many times.
-        counts = 1 if getattr(self.storage, "consolidated", False) else len(after)
-        alone = all(0 <= after[i] - before[i] <= 1 for i in range(counts))
-        in_turn = len(rows) and newest_row_of(self.storage) == expected[-1]
-        self._stamp = after if alone and in_turn and (rows == expected).all() else None
-        self.now += len(rows)
+        self.now += index.shape[0] // self.lanes if isinstance(index, torch.Tensor) else 1
+        # A round-robin writer fills one run of rows, so it is enough to see where the run ends.
+        in_turn = newest_row_of(self.storage) == (self.now - 1) % self.capacity
+        round_robin = set(map(type, writers_of(self.storage))).issubset(WRITERS)
+        changes = list(map(operator.sub, after, before))
+        if getattr(self.storage, "consolidated", False):
+            del changes[1:]  # its columns share one count, which a write raises many times
+        self._stamp = after if in_turn and round_robin and max(changes) == 1 else None
 
     def is_current(self, storage: Any, signals: list[torch.Tensor]) -> bool:
         """Whether `follow_write` has seen every change to these columns."""

@@ -14,9 +14,10 @@ from rlnb._internals.containers import (
     new_like,
     new_tensordict,
 )
+from rlnb._internals.targets import foreach_copy_
 
 TENSORS = (torch.Tensor, MemoryMappedTensor)
-Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+view = torch.Tensor.__getitem__  # a MemoryMappedTensor's own indexing is far slower
 
 
 def gather(stored: Any, rows: torch.Tensor) -> Any:
@@ -34,37 +35,33 @@ def gather(stored: Any, rows: torch.Tensor) -> Any:
     return new_tensordict(batch, rows.shape + batch_size_of(stored)[1:], device_of(stored))
 
 
-def pair_up(columns: dict[str, Any], values: dict[str, Any], batch_dims: int, pairs: Pairs) -> bool:
-    """List each column with the tensor to be written into it. False unless all fit as they are."""
-    for key, value in values.items():
+def write(stored: Any, data: Any, where: int | slice) -> bool:
+    """``stored[where] = data`` in one call. Does nothing, and says so, unless every entry fits."""
+    places: list[torch.Tensor] = []
+    values: list[torch.Tensor] = []
+    if not _pair_up({"": stored}, {"": data}, where, places, values) or not places:
+        return False
+    foreach_copy_(places, values)
+    return True
+
+
+def _pair_up(columns: dict, entries: dict, where: int | slice, places: list, values: list) -> bool:
+    for key, value in entries.items():
         column = columns.get(key)
         if type(column) in TENSORS and type(value) in TENSORS:
-            if column.dtype is not value.dtype or column.shape[1:] != value.shape[batch_dims:]:
+            place = view(column, where)
+            if place.dtype is not value.dtype or place.shape != value.shape:
                 return False
-            pairs.append((column, value))
+            if value.requires_grad or column.requires_grad:
+                return False  # one call for all would put every column into the graph
+            places.append(place)
+            values.append(value)
         elif type(column) is TensorDict and type(value) is TensorDict:
             inner = entries_of(value)
             if is_locked(column):  # files on disk take no new column, so TorchRL drops the entry
                 inner = {name: inner[name] for name in inner if name in entries_of(column)}
-            if not pair_up(entries_of(column), inner, batch_dims, pairs):
+            if not _pair_up(entries_of(column), inner, where, places, values):
                 return False
         else:
             return False
     return True
-
-
-def ring_rows(first: int, count: int, capacity: int, device: Any = None) -> torch.Tensor:
-    """The next ``count`` rows of the ring: after the last row comes row 0."""
-    rows = torch.arange(first, first + count, device=device or "cpu")
-    return rows % capacity if first + count > capacity else rows
-
-
-def write(pairs: Pairs, first: int, rows: int | torch.Tensor, capacity: int) -> None:
-    """Write one row, or the ``ring_rows`` that start at ``first``."""
-    if isinstance(rows, torch.Tensor) and first + rows.shape[0] > capacity:
-        for column, value in pairs:
-            column[rows.to(column.device)] = value.to(column.device)
-    else:  # neighbouring rows are one block of memory
-        where = rows if isinstance(rows, int) else slice(first, first + rows.shape[0])
-        for column, value in pairs:
-            column[where] = value

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlnb.replay._checks import as_array
+from rlnb.replay._arrays import as_array
 from rlnb.replay._trees import MinTree, SumTree, Tree
 
 

@@ -8,10 +8,11 @@ from tensordict import TensorDict
 from torch.compiler import is_compiling
 from torchrl.data.replay_buffers import samplers
 
-from rlnb._internals.containers import entries_of
 from rlnb._internals.replay import SamplerMeta, restore_write_position, stored_in
 from rlnb.explaining import Reason
+from rlnb.replay._arrays import from_numpy, to_numpy
 from rlnb.replay._episodes import LAST, Episodes
+from rlnb.replay._flags import Flags, column_of
 from rlnb.replay._paths import SAMPLERS, STORAGES, known_sampler
 from rlnb.replay._ring import Ring
 from rlnb.replay._rows import TENSORS
@@ -63,7 +64,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         if getattr(self, "_traj_key_auto", False):
             self._resolve_traj_key(storage)
         keys = [self._used_traj_key] if self._fetch_traj else self.end_keys or [self.end_key]
-        signals = [column for key in keys if (column := _column(stored, key)) is not None]
+        signals = [column for key in keys if (column := column_of(stored, key)) is not None]
         if not signals or not all(self._is_signal(column, storage.ndim) for column in signals):
             cause = f"{', '.join(map(repr, keys))} is not one id, or one bool, for each step."
             return Reason("sampler", cause, "Name such an entry with traj_key or end_key.")
@@ -117,7 +118,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         if not episodes.size:
             raise too_short(length)
         draw = {"generator": self._rng, "device": ring.signals[0].device}
-        chosen = torch.randint(episodes.shape[1], (count,), **draw).numpy(force=True)
+        chosen = to_numpy(torch.randint(episodes.shape[1], (count,), **draw))
         # TorchRL numbers the episodes from row 0, and the queue from the oldest.
         row_0 = episodes[LAST].searchsorted((ring.now - 1) // ring.capacity * ring.capacity)
         first, last, lanes = episodes.take(chosen + row_0, axis=1, mode="wrap")
@@ -126,9 +127,9 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
             slices = self._padded_or_spanning(ring, first, last, lanes, length)
         else:
             lengths = length if self.strict_length else np.minimum(last - first + 1, length)
-            starts = torch.from_numpy(last - first + 2 - lengths).to(draw["device"])
-            offsets = (torch.rand(count, **draw) * starts).long().numpy(force=True)
-            slices = self._slices(ring, first + offsets, lanes, lengths)
+            fractions = to_numpy(torch.rand(count, **draw))
+            offsets = fractions * (last - first + (2 - lengths)).astype(fractions.dtype)
+            slices = self._slices(ring, first + offsets.astype(np.int64), lanes, lengths)
         self._warn_if_short_batch(slices[0], batch_size)
         return slices
 
@@ -136,26 +137,29 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         return not self.strict_length and (self.pad_output or self.output_layout == "batch_time")
 
     def _slices(self, ring: Ring, first: np.ndarray, lanes: np.ndarray, lengths: Any) -> Slices:
-        """The rows of slices that start at the steps `first`, and TorchRL's flags for their ends."""
-        device = ring.signals[0].device
-        if not isinstance(lengths, np.ndarray):
-            lengths = int(lengths)
-            steps = (first[:, None] + np.arange(lengths)).reshape(-1)
+        """The rows of slices that start at the steps `first`, and the flags at their borders."""
+        if isinstance(lengths, np.ndarray):
+            stops = lengths.cumsum()
+            steps = (first - stops + lengths).repeat(lengths) + np.arange(stops[-1])
+            borders: Any = stops - lengths, stops - 1
         else:
-            before = lengths.cumsum() - lengths
-            steps = (first - before).repeat(lengths) + np.arange(lengths.sum())
-        index = (steps % ring.capacity)[:, None]
+            steps = (first[:, None] + np.arange(lengths)).reshape(-1)
+            borders = slice(0, None, lengths), slice(lengths - 1, None, lengths)
+        rows = [steps % ring.capacity]
         if ring.storage.ndim > 1:
-            index = np.column_stack([index, lanes.repeat(lengths)])
+            rows.append(lanes.repeat(lengths))
+        device = ring.signals[0].device
+        index = tuple(from_numpy(part, device) for part in rows)
+        flags = Flags(stored_in(ring.storage), index)
+        if self.output_layout == "flat":
+            return index, flags.at_borders(*borders, self.truncated_key, self.init_key)
         return self._finalize_index(
-            index=torch.from_numpy(index).to(device),
+            index=torch.stack(index, -1),
             num_slices=len(first),
-            seq_length=lengths
-            if isinstance(lengths, int)
-            else torch.from_numpy(lengths).to(device),
+            seq_length=int(lengths),
             target_seq_length=None,
             mask_flat=None,
-            storage=_Flags(stored_in(ring.storage)),
+            storage=flags,
         )
 
     def _padded_or_spanning(
@@ -174,7 +178,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
             storage_length=ring.capacity,
             traj_idx=torch.arange(len(first), device=device),
             target_seq_length=length if self._pads() else None,
-            storage=_Flags(stored_in(ring.storage)),
+            storage=Flags(stored_in(ring.storage)),
         )
 
     def loads(self, path: Any) -> None:
@@ -187,32 +191,6 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_ring": None, "_index": None}
-
-
-class _Flags:
-    """Stands in for a storage where TorchRL would gather whole rows to read three flags."""
-
-    def __init__(self, stored: TensorDict, index: tuple[torch.Tensor, ...] = ()) -> None:
-        self.stored, self.index = stored, index
-
-    def __getitem__(self, index: tuple[torch.Tensor, ...]) -> "_Flags":
-        return _Flags(self.stored, index)
-
-    def get(self, key: Any, default: None = None) -> torch.Tensor | None:
-        column = _column(self.stored, key)
-        if column is None:
-            return default
-        return column.index_select(0, self.index[0]) if len(self.index) == 1 else column[self.index]
-
-
-def _column(stored: Any, key: Any) -> Any:
-    """`stored.get(key, None)`, without parsing a key that is plain."""
-    for name in key if type(key) is tuple else (key,):
-        if stored is None or name is None:
-            return None
-        plain = type(stored) is TensorDict and type(name) is str
-        stored = entries_of(stored).get(name) if plain else stored.get(name, None)
-    return stored
 
 
 def too_short(length: int) -> RuntimeError:

@@ -66,12 +66,12 @@ def test_the_global_seed_draws_torchrls_rows():
 
 
 @pytest.mark.parametrize("kind", [LazyTensorStorage, LazyMemmapStorage])
-def test_each_entry_costs_one_gather_and_one_copy(kind):
+def test_each_entry_costs_one_operation(kind):
     buffer = rlnb.TensorDictReplayBuffer(storage=kind(100), batch_size=8)
     data = steps(4)
     buffer.extend(data)
     assert operations(buffer.sample) == 1 + 5  # the draw; four entries and the index
-    assert operations(lambda: buffer.extend(data)) == 1 + 2 * 5  # a view and a copy
+    assert operations(lambda: buffer.extend(data)) == 1 + 5 + 1  # the rows, views, one copy
 
 
 def test_a_batch_shares_no_memory_with_the_buffer_or_the_next_batch():
@@ -277,3 +277,14 @@ def test_torchrls_own_errors_and_warnings_stay():
     with pytest.raises(RuntimeError, match="empty storage"):
         buffer.sample()
     assert isinstance(buffer, rlnb.ReplayBuffer)
+
+
+def test_gradients_flow_through_the_buffer_as_in_torchrl():
+    def gradient(buffer):
+        weight = torch.ones(2, requires_grad=True)
+        for first in range(0, 12, 3):
+            data = steps(3, first)
+            buffer.extend(data.set("observation", data["observation"] * weight))
+        return torch.autograd.grad(buffer.sample(20)["observation"].sum(), weight)
+
+    both(pair(), gradient)
