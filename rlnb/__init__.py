@@ -23,6 +23,7 @@ from rlnb.losses import (
     non_functional,
 )
 from rlnb.mdp import step_mdp
+from rlnb.recording import capture
 from rlnb.replay import *  # noqa: F403
 from rlnb.rollouts import *  # noqa: F403
 from rlnb.rollouts import collect, rollout, rollout_path
@@ -49,8 +50,10 @@ __all__ = [
     "TD3Loss",
     "TQCLoss",
     "TransitiveQLoss",
+    "capture",
     "collect",
     "compare",
+    "explain",
     "explore",
     "loop_map",
     "make_non_functional",

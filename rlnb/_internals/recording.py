@@ -1,0 +1,162 @@
+"""The private names that recording and replaying kernels needs."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from tensordict import is_tensor_collection
+from torch import Tensor
+from torch.optim import optimizer as optimizers
+
+__all__ = [
+    "BINDINGS",
+    "COMPILED_CALL",
+    "HOOK_ATTRIBUTES",
+    "PASSES_THROUGH",
+    "InferenceMode",
+    "bookkeeping_of",
+    "bump_versions",
+    "foreach_copy_",
+    "generator_id",
+    "gradient_settings",
+    "has_spent_graph",
+    "has_step_hooks",
+    "is_ordinary",
+    "kernel_name",
+    "parameters_of",
+    "set_grad_enabled",
+    "storage_id",
+    "torch_settings",
+    "under_transform",
+    "unwrapped",
+    "without_autocast",
+]
+
+_C = torch._C
+
+# Where the quick Python bindings of the kernels are. `torch.ops` is several times slower.
+BINDINGS = (_C._VariableFunctions, _C._nn, _C.TensorBase)
+
+# The same as torch.inference_mode and its relatives, without their Python wrappers.
+InferenceMode = _C._InferenceMode
+set_grad_enabled = _C._set_grad_enabled
+without_autocast = _C._DisableAutocast
+bump_versions = _C._increment_version
+foreach_copy_ = torch._foreach_copy_
+storage_id = _C._storage_id
+
+HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+gradient_settings = attrgetter("requires_grad", *HOOK_ATTRIBUTES)
+
+# Attributes on which no computation depends: tensordict's notes of its own last call, and what a
+# module uses only to save and load itself.
+_BOOKKEEPING = {
+    *("_last_op", "_last_op_queue", "_cache", "__lock_parents_weakrefs"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+}
+
+
+def bookkeeping_of(owner: Any) -> set[str]:
+    """`_cache` is a common name, and counts only in tensordict's own containers."""
+    is_theirs = is_tensor_collection(type(owner))
+    return _BOOKKEEPING if is_theirs else _BOOKKEEPING_OF_OTHERS
+
+
+_BOOKKEEPING_OF_OTHERS = _BOOKKEEPING - {"_cache", "_last_op"}
+
+# Modules whose functions only hand their arguments on.
+PASSES_THROUGH = (
+    "torch._compile",
+    "torch._dynamo",
+    "torch._ops",
+    "torch.autograd.profiler",
+    "torch.overrides",
+    "torch.utils._python_dispatch",
+)
+
+# The function through which every call of something from torch.compile goes.
+COMPILED_CALL = ("torch._dynamo.eval_frame", "compile_wrapper")
+
+
+def kernel_name(op: Any) -> str:
+    """The `add_` of `aten.add_.Tensor`."""
+    return op._opname
+
+
+def parameters_of(op: Any) -> list[Any]:
+    """Each has a `name`, and an `alias_info` that says whether the kernel writes to it."""
+    return op._schema.arguments
+
+
+def unwrapped(op: Any) -> Any:
+    """The kernel without the Python method around it."""
+    return op._op
+
+
+def has_spent_graph(tensor: Tensor) -> bool:
+    """Whether a backward pass has freed part of its graph, so that another would raise."""
+    waiting, seen = [tensor.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        try:
+            for name in dir(node):
+                if name.startswith("_saved_"):
+                    getattr(node, name)
+        except RuntimeError:
+            return True
+        waiting += [following for following, _ in node.next_functions]
+    return False
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or optimizers._global_optimizer_pre_hooks
+        or optimizers._global_optimizer_post_hooks
+    )
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """The same for every Python object that stands for one generator."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def torch_settings() -> tuple[Any, ...]:
+    """The global switches that decide which kernels a piece of Python calls."""
+    return (
+        _C.is_grad_enabled(),
+        _C.is_inference_mode_enabled(),
+        _C.get_default_dtype(),
+        _C._is_any_autocast_enabled() and _autocast_dtypes(),
+        _C._len_torch_function_stack() and torch.get_default_device(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_deterministic_algorithms(),
+        _C.is_anomaly_enabled(),
+    )
+
+
+def _autocast_dtypes() -> tuple[Any, ...]:
+    kinds = ("cpu", "cuda", "mps", "xpu")
+    return tuple(torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds)
+
+
+def under_transform() -> bool:
+    """Whether this call is inside vmap, or another of torch.func's transforms."""
+    return _C._are_functorch_transforms_active()
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor's values are just what its shape and strides pick from its memory."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+        and _C._has_storage(tensor)
+    )

@@ -1,0 +1,149 @@
+"""Turning a recorded kernel into the quickest call that writes the same bits to the same place."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlnb._internals.dispatch import TorchDispatchMode
+from rlnb._internals.recording import (
+    BINDINGS,
+    kernel_name,
+    parameters_of,
+    set_grad_enabled,
+    unwrapped,
+)
+from rlnb.recording._facts import same
+from rlnb.recording._memory import View, leaves, map_leaves, without_repeats
+from rlnb.recording._steps import Step
+
+aten = torch.ops.aten
+Call = Callable[[], Any]
+
+# Besides the pointwise kernels, these fill an `out` as it is. Others may resize it on the way.
+_FILL_OUT = {
+    *("mm", "addmm", "bmm", "baddbmm", "cat", "stack", "gather", "index_select", "cumsum"),
+    *("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
+    *("linalg_vector_norm", "_softmax", "_log_softmax", "softplus", "softplus_backward"),
+    *("_softmax_backward_data", "_log_softmax_backward_data", "threshold_backward"),
+}
+_ARITHMETIC = {"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "rsub"}
+
+
+class Diverged(Exception):
+    """A kernel gave Python another value, or another shape, than it did in the recording."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+
+def bind(step: Step, tensor_of: Callable[[View], Tensor]) -> Call:
+    args, kwargs, result = map_leaves(View, tensor_of, (step.args, step.kwargs, step.result))
+    op, args = _with_tensor_for_number(step.op, args, kwargs)
+    name = step.name
+    if name == "_local_scalar_dense":
+        return partial(_check, step, args[0].item)
+    if step.reads_a_value and not step.made:
+        return partial(_check, step, _quickest(op, args, kwargs))
+    if not step.made:
+        return _quickest(op, args, kwargs)
+    if name in ("clone", "_to_copy"):
+        return partial(result.copy_, args[0])
+    if name in ("zeros", "zeros_like", "new_zeros"):
+        return partial(result.zero_)
+    if name == "relu":  # these two have no quick `out=` of their own
+        op, args = aten.clamp_min.default, (args[0], 0)
+    elif op is aten.rsub.Tensor:
+        op, args = aten.sub.Tensor, (args[1], args[0])
+    writer = _out_form(op)
+    if writer is not None and not step.is_check and not step.edited:
+        return _quickest(writer, args, kwargs, result)
+    places = [
+        (n, without_repeats(tensor_of(view)), view.shape)
+        for n, view in enumerate(leaves(step.result))
+        if any(view is made for made in step.made)
+    ]
+    return partial(_compute_and_copy, step, _quickest(op, args, kwargs), places)
+
+
+def _check(step: Step, read: Call) -> None:
+    if not same(step.result, read()):
+        raise Diverged(step)
+
+
+def _compute_and_copy(step: Step, compute: Call, places: list[Any]) -> None:
+    set_grad_enabled(step.grad_enabled)  # an RNN keeps a workspace only if a backward may follow
+    results = compute()
+    results = (results,) if type(results) is Tensor else list(leaves(results))
+    for number, place, shape in places:
+        result = results[number]
+        if result.shape != shape:
+            raise Diverged(step)
+        place.copy_(result if place.shape == shape else without_repeats(result))
+    if step.reads_a_value:
+        pairs = zip(leaves(step.result), results, strict=True)
+        if not all(type(old) is View or same(old, new) for old, new in pairs):
+            raise Diverged(step)
+
+
+def _with_tensor_for_number(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """For `x * 2`, torch makes a tensor of the 2 and casts it. Here that is done once."""
+    name = kernel_name(op)
+    if name.rstrip("_") not in _ARITHMETIC or len(args) != 2 or kwargs:
+        return op, args
+    tensor, number = args
+    is_float = isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float64)
+    if is_float and tensor.is_cpu and type(number) in (int, float):
+        exact = torch.int64 if type(number) is int else torch.float64
+        wrapped = torch.tensor(number, dtype=exact, device="cpu").to(tensor.dtype)
+        return op.overloadpacket.Tensor, (tensor, wrapped)
+    return op, args
+
+
+@cache
+def _out_form(op: Any) -> Any:
+    """The overload of `op` that writes to given tensors, if that is known to be safe."""
+    if torch.Tag.pointwise not in op.tags and kernel_name(op) not in _FILL_OUT:
+        return None
+
+    def inputs(overload: Any) -> list[Any]:
+        return [(p.name, str(p.type)) for p in parameters_of(overload) if not p.is_out]
+
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((each for each in overloads if each is not op and inputs(each) == inputs(op)), None)
+
+
+def _quickest(op: Any, args: Any, kwargs: Any, out: Any = None) -> Call:
+    """`torch.addmm` is much quicker to call than `torch.ops.aten.addmm`, if it leads to `op`."""
+    names = [parameter.name for parameter in parameters_of(op) if parameter.is_out]
+    outs = {} if out is None else dict(zip(names, out if len(names) > 1 else [out], strict=True))
+    for home in BINDINGS if op.namespace == "aten" else ():
+        function = getattr(home, kernel_name(op), None)
+        if callable(function):
+            call = partial(function, *args, **kwargs, **({} if out is None else {"out": out}))
+            if _leads_to(call, op, args):
+                return call
+    return partial(unwrapped(op), *args, **kwargs, **outs)
+
+
+class _Stop(Exception):
+    pass
+
+
+class _StopAtFirstKernel(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _Stop(op, args)
+
+
+def _leads_to(call: Call, op: Any, args: Any) -> bool:
+    """Find out without running the kernel, which might move a weight or draw a random number."""
+    try:
+        with _StopAtFirstKernel():
+            call()
+    except _Stop as stop:
+        return stop.args[0] is op and same(tuple(leaves(stop.args[1])), tuple(leaves(args)))
+    except (TypeError, RuntimeError):  # the binding takes other arguments
+        pass
+    return False

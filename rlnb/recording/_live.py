@@ -1,0 +1,118 @@
+"""Steps that stay *live*: a replay calls them as they are, since they keep count in Python.
+
+They are the `step()` of an optimizer, a scheduler or a target updater.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchrl.objectives.utils import SoftUpdate, TargetNetUpdater
+
+from rlnb._internals.recording import has_step_hooks
+from rlnb.recording._arguments import is_plain
+from rlnb.recording._memory import without_repeats
+from rlnb.recording._refusal import Line, is_library
+
+_STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
+
+
+@dataclass(eq=False)
+class LiveCall:
+    method: Callable[[Any], Any]
+    owner: Any
+    line: Line | None
+    grad_enabled: bool
+    runs_user_code: bool = False
+
+    def __call__(self) -> None:
+        if self.grad_enabled == torch.is_grad_enabled():
+            self.method(self.owner)
+        else:
+            with torch.set_grad_enabled(self.grad_enabled):
+                self.method(self.owner)
+
+    def __str__(self) -> str:
+        return f"{type(self.owner).__name__}.step"
+
+
+class LiveSteps:
+    """Decides which steps stay live. One that needs no Python is quicker on the tape."""
+
+    def __init__(self) -> None:
+        self._first_settings: dict[int, list[Any]] = {}
+        self._scheduled: set[int] = set()
+
+    def starting_in(self, frame: FrameType, line: Line | None) -> LiveCall | None:
+        """The live call that `frame` is the start of, if it is one."""
+        if frame.f_code.co_name not in ("step", "wrapper"):
+            return None
+        code, variables = frame.f_code, frame.f_locals
+        given = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+        given += [*variables.get("args", ()), *variables.get("kwargs", ())] if not given else []
+        if not given or not isinstance(given[0], _STEPPERS):
+            return None
+        owner, method = given[0], type(given[0]).step  # type: ignore[attr-defined]
+        if getattr(method, "__code__", None) is not code or any(x is not None for x in given[1:]):
+            return None
+        if type(owner) is SoftUpdate or (isinstance(owner, Optimizer) and self._is_steady(owner)):
+            return None
+        return LiveCall(method, owner, line, torch.is_grad_enabled())
+
+    def _is_steady(self, optimizer: Optimizer) -> bool:
+        """Whether its step is a fused kernel, whose settings nobody has changed."""
+        groups = optimizer.param_groups
+        settings = [v for group in groups for v in group.values() if is_plain(type(v))]
+        if self._first_settings.setdefault(id(optimizer), settings) != settings:
+            self._scheduled.add(id(optimizer))
+        return (
+            all(group.get("fused") and "initial_lr" not in group for group in groups)
+            and id(optimizer) not in self._scheduled
+            and is_library(type(optimizer).__module__)
+            and not has_step_hooks(optimizer)
+        )
+
+
+def state_of(owner: Any) -> tuple[list[Any], list[Tensor]]:
+    """The dicts and lists, and the tensors, that a live call may change."""
+    containers, tensors, waiting, seen = [], [], [owner], set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, nn.Module):
+            waiting += [*value.parameters(), *value.buffers()]
+        elif isinstance(value, TensorDictBase):
+            waiting += value.values(True, True)
+        elif isinstance(value, _STEPPERS):
+            waiting.append(vars(value))
+        elif isinstance(value, (dict, list, tuple)):
+            containers += [] if isinstance(value, tuple) else [value]
+            waiting += value.values() if isinstance(value, dict) else value
+    return containers, tensors
+
+
+def save_state(owner: Any) -> Callable[[], None]:
+    """A function that puts `owner`, and the weights that it moves, back as they are now."""
+    containers, tensors = state_of(owner)
+    tensors = [without_repeats(tensor.detach()) for tensor in tensors]
+    contents = [container.copy() for container in containers]
+    values = [tensor.clone() for tensor in tensors]
+
+    def restore() -> None:
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(content)
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.copy_(value)
+
+    return restore

@@ -1,0 +1,44 @@
+"""Telling the user's code from the libraries', and saying where a recording had to stop."""
+
+import sys
+from functools import cache
+from inspect import unwrap
+from typing import Any, NamedTuple
+
+from rlnb.explaining import Reason
+
+_LIBRARIES = {"torch", "tensordict", "torchrl", "rlnb", "numpy", "pyvers", "hoptorch"}
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def first_line(function: Any) -> Line:
+    """Where a function, a partial or a module's `forward` is defined."""
+    function = getattr(function, "func", function)
+    code = getattr(unwrap(getattr(function, "forward", function)), "__code__", None)
+    return Line(code.co_filename, code.co_firstlineno) if code else Line(type(function).__name__, 1)
+
+
+class Unrecordable(Exception):
+    """A tape of this call would not do what the function does. It never reaches the user."""
+
+    def __init__(self, cause: str, cure: str, line: Line | None = None) -> None:
+        super().__init__(cause, cure, line)
+        self.cause, self.cure, self.line = cause, cure, line
+
+    def reason(self, default: Line) -> Reason:
+        return Reason(str(self.line or default), self.cause, self.cure)
+
+
+@cache
+def is_library(module: str) -> bool:
+    """Whether a module's functions and classes can be taken to stay as they were imported."""
+    package = module.partition(".")[0]
+    known = package in _LIBRARIES or package in sys.stdlib_module_names
+    return known and not module.startswith("rlnb.lessons")
