@@ -150,7 +150,6 @@ _LAYOUT_ONLY |= {"view_as_real", "view_as_complex"}
 # Python gets a value from these, or a shape that depends on values.
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
 _WAITING |= {"_unique2", "unique_consecutive", "unique_dim", "repeat_interleave"}
-_INDEXING = {"index", "_index_put_impl_"}  # Their indices may be on the CPU.
 
 
 def _run(op, *args, **kwargs):
@@ -161,7 +160,11 @@ def _run(op, *args, **kwargs):
         return _copy(*args[:2])
     if name == "resize_":
         return _resize(*args[:2])
-    _refuse_the_host(op, args[0] if name in _INDEXING else (args, kwargs))
+    if name == "_index_put_impl_":  # It moves the indices to where they are needed.
+        if args[0].device != args[2].device:
+            _refuse_the_host(op, (args[0], args[2]))
+    else:
+        _refuse_the_host(op, args[0] if name == "index" else (args, kwargs))
     if name in _WAITING:
         note("wait")
     if torch.Tag.nondeterministic_seeded not in op.tags:

@@ -69,7 +69,8 @@ def _phase_rows(profile: "Profile") -> list[dict[str, str]]:
 
 def _advice_rows(profile: "Profile") -> list[dict[str, str]]:
     """One row for each line to change. The first of a technique's rows has its figures."""
-    rows = []
+    rows: list[dict[str, str]] = []
+    shown: set[Edit] = set()
     for advice in profile.advice.values():
         figures = {
             "technique": advice.technique,
@@ -77,7 +78,9 @@ def _advice_rows(profile: "Profile") -> list[dict[str, str]]:
             "expect": format_ratio(advice.expected),
             "ceiling": format_ratio(advice.ceiling),
         }
-        for edit in advice.edits or [Edit(advice.file, advice.line, advice.source, advice.change)]:
+        edits = advice.edits or [Edit(advice.file, advice.line, advice.source, advice.change)]
+        for edit in (edit for edit in edits if edit not in shown):  # One `import rlnb` serves all.
+            shown.add(edit)
             where = f"{'cell' if is_cell(edit.file) else Path(edit.file).name}:{edit.line}"
             rows.append({**figures, "at": where, "now": edit.source, "change to": _change(edit)})
             figures = dict.fromkeys(figures, "")

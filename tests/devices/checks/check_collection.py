@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torchrl.collectors import Collector
 from torchrl.envs import RewardSum, StepCounter, TransformedEnv
 
 import rlnb
@@ -9,6 +10,7 @@ from rlnb.lessons.rollouts import Drift
 from tests.rollouts.support import (
     assert_collections_agree,
     assert_rollouts_agree,
+    assert_same,
     cartpole,
     dqn_policy,
     mlp_policy,
@@ -66,3 +68,24 @@ def test_a_policy_on_the_device_and_an_env_that_names_none(device, how):
     expected, actual = run("cpu"), run(device)
     assert len({leaf.device for leaf in actual.values(True, True)}) == 1
     torch.testing.assert_close(actual.cpu().to_dict(), expected.to_dict())
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize(("env_there", "stored_there"), [(True, True), (False, False)])
+def test_the_collector(device, name, env_there, stored_there):
+    make_env, make_policy = SET_UPS[name]
+    env_device = device if env_there else torch.device("cpu")
+    devices = {
+        "env_device": env_device,
+        "policy_device": device,
+        "storing_device": device if stored_there else "cpu",
+    }
+
+    def batches(collector):
+        env, policy = seeded(lambda: (make_env(env_device), make_policy(make_env(device))))
+        return list(
+            collector(env, policy.to(device), frames_per_batch=40, total_frames=80, **devices)
+        )
+
+    for pair in zip(batches(Collector), batches(rlnb.Collector), strict=True):
+        assert_same(*pair)
