@@ -135,11 +135,13 @@ class Sources:
             return []
         statements = self._tree(edit.file).body
         imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
-        earlier = [node.end_lineno or 0 for node in imports if node.lineno < edit.line]
+        earlier = [node.lineno for node in imports if node.lineno < edit.line]
         if not earlier:
             return []
         source = linecache.getline(edit.file, earlier[-1]).strip()
-        return [Edit(edit.file, earlier[-1], source, f"{source}\nimport rlnb")]
+        if "__future__" in source:  # Nothing may come before it.
+            return [Edit(edit.file, earlier[-1], source, f"{source}\nimport rlnb")]
+        return [Edit(edit.file, earlier[-1], source, f"import rlnb\n{source}")]
 
 
 def _parsed(lines: list[str]) -> ast.Module | None:

@@ -73,7 +73,7 @@ def test_advice_points_at_the_line_that_builds_the_object():
     assert advice.source.startswith("collector = Collector(env, policy, frames_per_batch=2,")
     assert advice.change == advice.source.replace("= Collector", "= rlnb.Collector")
     assert advice.file.endswith("loop.py") and advice.share * p.total >= DELAY
-    assert advice.source in repr(p) and "import rlnb (on a line below)" in repr(p)
+    assert advice.source in repr(p) and "import rlnb (on a line above)" in repr(p)
 
 
 def test_a_users_subclass_is_never_replaced():
