@@ -57,15 +57,18 @@ def imports(path):
 
 
 def layer(name):
-    return name if name in ("_internals", "explaining", "lab", "lessons") else "technique"
+    if name in ("explaining", "recording"):  # The profiler asks these two what ran, and why.
+        return "mechanism"
+    return name if name in ("_internals", "lab", "lessons") else "technique"
 
 
 @pytest.mark.parametrize(
     ("importer", "allowed"),
     [
         ("_internals", {"_internals"}),
-        ("technique", {"_internals", "explaining", "technique"}),
-        ("lab", {"_internals", "explaining", "lab"}),
+        ("mechanism", {"_internals", "mechanism"}),
+        ("technique", {"_internals", "mechanism", "technique"}),
+        ("lab", {"_internals", "mechanism", "lab"}),
     ],
 )
 def test_imports_point_one_way(importer, allowed):

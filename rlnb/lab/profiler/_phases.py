@@ -1,5 +1,6 @@
 """From a call stack to the phase of the training loop that it belongs to."""
 
+from collections.abc import Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from tensordict import is_tensor_collection
 from rlnb.lab.profiler._edits import Namespace, Place
 from rlnb.lab.profiler._roles import Role, role_of
 from rlnb.lab.profiler._techniques import CAPTURED, SEALED, technique_of
+from rlnb.recording import recorded_stack
 
 PHASES = (
     "env",
@@ -43,7 +45,10 @@ _NEXT = {
     "loss": {Role.BACKWARD: "backward"},
 }
 _NOT_LAYERS = (Role.KEYED_MODULE, Role.BOOKKEEPING, Role.LOSS)
+_KERNEL_DEPTH = 3  # A replay calls a kernel directly, or through a small function.
 _MOST_CALLS = 200  # Each keeps an object alive until the profile ends.
+
+Known = tuple[Role, str | None, CodeType]  # a function's role, and the technique that replaces it
 
 
 class Sample(NamedTuple):
@@ -75,41 +80,51 @@ class StackReader:
         self.calls: dict[int, Call] = {}
         self.namespaces: dict[str, Namespace] = {}  # the globals of the user's files
         # Hashing a code object is slow. Each entry holds its code, so that the id stays unique.
-        self._known: dict[int, tuple[Role, str | None, CodeType]] = {}
+        self._known: dict[int, Known] = {}
         if outermost is not None:
             self._known[id(outermost.f_code)] = Role.USER, None, outermost.f_code
             self.namespaces[outermost.f_code.co_filename] = outermost.f_globals
 
     def read(self, innermost: FrameType | None, span: str | None) -> Sample:
-        phase, moves = "other", _NEXT["other"]
-        technique = line = None
-        in_layer = remote = False
-        call = captured = 0
-        functions = []
-        for frame in self._outermost_first(innermost):
-            role, replaces, code = self._known.get(id(frame.f_code)) or self._learn(frame)
-            if replaces == CAPTURED:
-                captured = self._remember(frame)
-            elif replaces and technique is None:
-                technique, call = replaces, self._remember(frame) if replaces != SEALED else 0
-            if role is Role.LIBRARY:
-                continue
-            if role is Role.USER and phase == "other" and technique is None:
-                line = code.co_filename, frame.f_lineno
-                if frame is not self._outermost:
-                    functions.append((code.co_filename, code.co_firstlineno))
-            if role in moves:
-                phase = moves[role]
-                moves = _NEXT.get(phase, {})
+        frames = self._outermost_first(innermost)
+        roles = [self._identify(frame)[0] for frame in frames]
+        # A replayed kernel belongs to the phase in which it was recorded.
+        roles += [self._learn(module, code)[0] for module, code in self._recorded(frames)]
+        phase, in_layer = "other", False
+        for role in roles:
+            phase = _NEXT.get(phase, {}).get(role, phase)
             in_layer = role is Role.LAYER or (in_layer and role not in _NOT_LAYERS)
-            remote = remote or role is Role.PROCESSES
         if phase == "loss":
             phase = "loss layers" if in_layer else "loss overhead"
         elif phase == "stepping":
             phase = "collection"
-        if phase == "other" and technique is None:
-            line = None
-        return Sample(phase, in_layer, technique, line, call, captured, (*functions,), remote, span)
+        sample = Sample(phase, in_layer, remote=Role.PROCESSES in roles, span=span)
+        return self._with_causes(sample, frames)
+
+    def _with_causes(self, sample: Sample, frames: list[FrameType]) -> Sample:
+        """Add what advice needs: the user's code that led here, and the first library call."""
+        technique = line = None
+        call = captured = 0
+        functions = []
+        for frame in frames:
+            role, replaces, code = self._identify(frame)
+            if replaces == CAPTURED:
+                captured = self._remember(frame)
+            elif replaces:
+                technique, call = replaces, 0 if replaces == SEALED else self._remember(frame)
+                break
+            elif role is Role.USER:
+                line = code.co_filename, frame.f_lineno
+                if frame is not self._outermost:
+                    functions.append((code.co_filename, code.co_firstlineno))
+        if sample.phase == "other" and technique is None:
+            line = None  # No advice will point at it, and each line would be a sample to keep.
+        return sample._replace(
+            technique=technique, line=line, call=call, captured=captured, functions=(*functions,)
+        )
+
+    def _recorded(self, frames: list[FrameType]) -> Sequence[tuple[str, CodeType]]:
+        return next(filter(None, map(recorded_stack, frames[-_KERNEL_DEPTH:])), ())
 
     def _remember(self, frame: FrameType) -> int:
         """Keep the arguments of a library's call. A user's frame is never looked into."""
@@ -134,10 +149,16 @@ class StackReader:
             frame = None if frame is self._outermost else frame.f_back
         return frames[::-1]
 
-    def _learn(self, frame: FrameType) -> tuple[Role, str | None, CodeType]:
-        module, code = str(frame.f_globals.get("__name__")), frame.f_code
-        known = role_of(module, code), technique_of(f"{module}:{code.co_name}"), code
-        self._known[id(code)] = known
+    def _identify(self, frame: FrameType) -> Known:
+        if known := self._known.get(id(frame.f_code)):
+            return known
+        known = self._learn(str(frame.f_globals.get("__name__")), frame.f_code)
         if known[0] is Role.USER:
-            self.namespaces[code.co_filename] = frame.f_globals
+            self.namespaces[frame.f_code.co_filename] = frame.f_globals
         return known
+
+    def _learn(self, module: str, code: CodeType) -> Known:
+        if id(code) not in self._known:
+            technique = technique_of(f"{module}:{code.co_name}")
+            self._known[id(code)] = role_of(module, code), technique, code
+        return self._known[id(code)]
