@@ -21,7 +21,7 @@ import rlnb
 from rlnb.lessons.whole_loop._tasks import LAMBDA, MAX_GRADIENT_NORM, Task
 
 TECHNIQUES = ("SoftUpdate", "collect", "non_functional")  # those that come before lesson 9
-ALL_TECHNIQUES = (*TECHNIQUES, "Collector", "ReplayBuffer", "GAE")
+ALL_TECHNIQUES = (*TECHNIQUES, "Collector", "ReplayBuffer", "capture", "GAE")
 CAPACITY = 50_000  # frames
 
 

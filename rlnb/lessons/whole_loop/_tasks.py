@@ -26,7 +26,7 @@ from rlnb.lessons import cue_recall
 
 EPSILON_END, EPSILON_FRAMES = 0.1, 3000
 FIRST_ALPHA = 0.3
-LAMBDA, CLIP, CRITIC_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT_NORM = 0.95, 0.2, 0.5, 0.01, 0.5
+LAMBDA, CLIP, CRITIC_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT_NORM = 0.8, 0.2, 0.5, 0.01, 0.5
 
 _TEST_SEED = 1000
 
@@ -206,13 +206,13 @@ PPO = Task(
     build_ppo,
     partial(evaluate_on_gymnasium, "CartPole-v1"),
     bar=195,
-    frames=16 * 512,
+    frames=24 * 512,
     short_frames=8 * 512,
     frames_per_batch=512,
     batch_size=64,
-    learning_rate=1e-3,
+    learning_rate=5e-4,
     tau=0.0,  # it has no target network
-    gamma=0.99,
+    gamma=0.98,
     updates_per_batch=10 * 512 // 64,  # ten epochs
 )
 
