@@ -18,6 +18,7 @@ from tensordict import (
 )
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+from torchrl import envs
 
 from rlnb._internals.containers import (
     batch_size_of,
@@ -36,6 +37,7 @@ from rlnb._internals.containers import (
     tensorclass_fields,
     tensorclass_storage,
 )
+from rlnb.versions import untried
 
 __all__ = ["step_mdp"]
 
@@ -67,6 +69,10 @@ def step_mdp(
         exclude_reward, exclude_done, exclude_action: leave out those keys.
         reward_keys, done_keys, action_keys: a key or a list of keys. A tuple is one nested key.
     """
+    if untried():
+        flags = keep_other, exclude_reward, exclude_done, exclude_action
+        keys = reward_keys, done_keys, action_keys
+        return envs.step_mdp(tensordict, next_tensordict, *flags, *keys)
     spent: Spent = {}
     if exclude_reward:
         _mark(spent, reward_keys, "reward_keys")

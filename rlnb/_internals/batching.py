@@ -7,7 +7,7 @@ the layer above them; nothing here goes through that layer.
 from typing import Any
 
 import torch
-from tensordict.utils import _BatchedUninitializedBuffer, _BatchedUninitializedParameter
+from tensordict import utils
 from torch._C import _functorch
 from torch._functorch import vmap as _traceable
 from torch.compiler import is_compiling
@@ -65,7 +65,7 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 def hide_when_materialised(value: Any, dim: int, level: int) -> bool:
     """If ``value`` is a stack of lazy parameters, note what to hide once it has a shape."""
-    if isinstance(value, (_BatchedUninitializedParameter, _BatchedUninitializedBuffer)):
+    if isinstance(value, (utils._BatchedUninitializedParameter, utils._BatchedUninitializedBuffer)):
         value.in_dim, value.vmap_level = dim, level  # read by the hook that to_module installs
         return True
     return False

@@ -30,6 +30,7 @@ __all__ = [
     "copy_containers",
     "device_of",
     "entries_of",
+    "find",
     "has_members",
     "is_locked",
     "is_plain_stack",
@@ -53,6 +54,17 @@ __all__ = [
 def entries_of(data: TensorDict) -> dict[str, Any]:
     """The live dict of entries, non-tensor data still wrapped. Writing to it skips every check."""
     return data._tensordict
+
+
+def find(data: Any, key: Any) -> Any:
+    """``data.get(key, None)`` for any mapping, without parsing a simple key."""
+    if type(data) is TensorDict:
+        if type(key) is str:
+            return data._tensordict.get(key)
+        if len(key) == 2 and type(key[0]) is str:
+            group = data._tensordict.get(key[0])
+            return None if group is None else find(group, key[1])
+    return data.get(key, None)
 
 
 def batch_size_of(data: TensorDict) -> torch.Size:

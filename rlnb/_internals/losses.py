@@ -5,32 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
-from torchrl.objectives.utils import _select_action_value, _vmap_func
-
-__all__ = [
-    "VMAP_ATTRIBUTES",
-    "CastsAndLoads",
-    "ValuePair",
-    "buffers_of",
-    "builds_own_vmap",
-    "copy_params",
-    "current_alpha",
-    "drop_caches",
-    "reduce_loss",
-    "runs_every_step",
-    "select_action_value",
-    "slots_of",
-    "split_into_chunks",
-    "torchrl_vmap",
-    "tree_entries",
-    "validates_arguments",
-    "weighting_keys",
-    "without_nan_observations",
-]
+from torchrl.objectives import LossModule, utils
 
 # TorchRL's losses keep their vmapped networks under these names. For each: the network, the
 # mapped dimension of the data (the parameters are always mapped on 0), and the method called.
@@ -45,8 +23,13 @@ VMAP_ATTRIBUTES: dict[str, tuple[str, int | None, str | None]] = {
     "oracle_qvalue_vmap": ("oracle_qvalue_network", None, None),
 }
 
-select_action_value = _select_action_value
-torchrl_vmap = _vmap_func
+
+def select_action_value(space: str, action: Tensor, q: Tensor, keepdim: bool = False) -> Tensor:
+    return utils._select_action_value(space, action, q, keepdim)
+
+
+def torchrl_vmap(*args: Any, **kwargs: Any) -> Any:
+    return utils._vmap_func(*args, **kwargs)
 
 
 def builds_own_vmap(loss: Any) -> bool:
@@ -54,34 +37,6 @@ def builds_own_vmap(loss: Any) -> bool:
     homes = {base.__module__ for base in type(loss).__mro__ if base is not LossModule}
     inherits = any(home.startswith("torchrl.objectives.") for home in homes)
     return not (inherits and loss._make_vmap.__module__.startswith("torchrl."))
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def slots_of(module: nn.Module, name: str) -> dict[str, Any]:
-    """The live dict in which ``module`` looks ``name`` up."""
-    if name in module._parameters:
-        return module._parameters
-    # While tensordict has swapped a plain tensor in, it is an ordinary attribute.
-    return module._buffers if name in module._buffers else module.__dict__
-
-
-def runs_every_step(chain: Any) -> bool:
-    """Whether a ``TensorDictSequential`` runs all of its modules and keeps all they write."""
-    return (
-        not chain.partial_tolerant
-        and not chain._select_before_return
-        and chain.inplace in (None, True)
-    )
-
-
-def tree_entries(params: TensorDictBase) -> Any:
-    """The name and value of each direct entry of a parameter TensorDict."""
-    if type(params) is TensorDictParams:
-        params = params._param_td
-    return params._tensordict.items() if type(params) is TensorDict else params.items()
 
 
 def copy_params(params: TensorDictParams, copy: Callable[[Tensor], Tensor]) -> TensorDictParams:
@@ -97,11 +52,6 @@ def copy_params(params: TensorDictParams, copy: Callable[[Tensor], Tensor]) -> T
 def drop_caches(state: dict[str, Any]) -> dict[str, Any]:
     """A loss's attributes, less the detached views of its parameters that it rebuilds at need."""
     return {name: value for name, value in state.items() if not name.startswith("_cache")}
-
-
-def validates_arguments() -> bool:
-    """Whether distributions check their arguments. Importing TorchRL turns that off."""
-    return torch.distributions.Distribution._validate_args
 
 
 def reduce_loss(loss: Any, values: Tensor, batch: TensorDictBase) -> Tensor:

@@ -1,46 +1,50 @@
-"""Looking inside torch's and tensordict's modules, and running the plain ones directly.
+"""The private names by which rlnb looks inside torch's and tensordict's modules.
 
-Every ``TensorDictModule`` call asks again whether it was given tensors or a TensorDict, whether
-``skip_existing`` is on, and how its keys are spelt. Every ``nn.Module`` call looks for hooks and
-fetches its weights. Around a small layer, each of the two takes as long as the arithmetic.
-
-Nothing is cached, so a hook, a weight or a layer may change between any two calls. These functions
-run for each layer at each call, which is why they read ``__dict__`` directly.
+These functions run for each layer at each call, which is why they read ``__dict__`` directly.
 """
 
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, skip_existing
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictParams, skip_existing
 from torch import Tensor, nn
 from torch.nn import Linear, Sequential
 from torch.nn.functional import linear
 from torch.nn.modules import module as torch_module
 from torchrl.modules import MLP, Actor, SafeModule, ValueOperator
 
-__all__ = [
-    "WRAPPERS",
-    "children_of",
-    "deterministic_part",
-    "has_any_hooks",
-    "has_global_hooks",
-    "has_hooks",
-    "hides_outputs",
-    "is_plain_wrapper",
-    "keys_of",
-    "members_of",
-    "put",
-    "run_layer",
-    "shortcut",
-    "shortcuts_allowed",
-]
 
-# These exact types only fetch tensors, call a function and store what it returns.
-WRAPPERS = frozenset({TensorDictModule, SafeModule, Actor, ValueOperator})
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
-_MODULE_CALL = nn.Module.__call__
-_IN_PLACE = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+
+def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def slots_of(module: nn.Module, name: str) -> dict[str, Any]:
+    """The live dict in which ``module`` looks ``name`` up."""
+    if name in module._parameters:
+        return module._parameters
+    # While tensordict has swapped a plain tensor in, it is an ordinary attribute.
+    return module._buffers if name in module._buffers else module.__dict__
+
+
+def tree_entries(params: TensorDictBase) -> Any:
+    """The name and value of each direct entry of a parameter TensorDict."""
+    if type(params) is TensorDictParams:
+        params = params._param_td
+    return params._tensordict.items() if type(params) is TensorDict else params.items()
+
+
+def flat_weight_names(rnn: nn.RNNBase) -> list[str]:
+    """The names of the weights, in the order that `torch.lstm` and `torch.gru` take them."""
+    return rnn._flat_weights_names
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -68,6 +72,12 @@ def deterministic_part(actor: TensorDictModuleBase) -> TensorDictModuleBase:
     return actor._det_part
 
 
+def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The live dicts of its hooks."""
+    forward = module._forward_hooks, module._forward_pre_hooks
+    return *forward, module._backward_hooks, module._backward_pre_hooks
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether it has a hook, a ``forward`` or a compiled call of its own."""
     own = module.__dict__
@@ -90,9 +100,75 @@ def has_global_hooks() -> bool:
     )
 
 
-def has_any_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` does anything but run its class's ``forward``."""
-    return has_hooks(module) or has_global_hooks()
+def runs_every_member(sequence: Any) -> bool:
+    """Whether a ``TensorDictSequential`` runs every member in place, and hides nothing."""
+    own = sequence.__dict__
+    return not (own["partial_tolerant"] or hides_outputs(sequence)) and sequence.inplace is None
+
+
+def layer_in(wrapper: Any) -> Any:
+    """A ``TensorDictModule``'s layer or function, if all it does is call that on its inputs."""
+    own = wrapper.__dict__
+    if own["inplace"] is not True or own["_kwargs"] is not None or own["method"] is not None:
+        return None
+    if own["method_kwargs"] or own["_get_kwargs"]:
+        return None
+    if "_call_module" in own or "_write_to_tensordict" in own:  # replaced on the object
+        return None
+    return own["module"] if "module" in own else own["_modules"]["module"]
+
+
+def store(wrapper: Any, data: TensorDictBase, result: Any) -> TensorDictBase:
+    """Writes what a ``TensorDictModule``'s layer returned, by tensordict's rules."""
+    keys = wrapper._out_keys
+    if isinstance(result, dict | TensorDictBase) and all(key in result for key in keys):
+        result = tuple(result.get(key) for key in keys)
+    elif not isinstance(result, tuple):
+        result = () if result is None else (result,)
+    if len(result) == len(keys) and all(type(value) is torch.Tensor for value in result):
+        for key, value in zip(keys, result, strict=True):
+            data = data if key == "_" else put(data, key, value)
+        return data
+    return wrapper._write_to_tensordict(data, result)
+
+
+def put(data: TensorDictBase, key: NestedKey, value: Any) -> TensorDictBase:
+    """``data.set(key, value)`` with every check, but without parsing a key that is a string."""
+    if type(data) is TensorDict and type(key) is str:
+        return data._set_str(key, value, inplace=False, validated=False)
+    return data.set(key, value)
+
+
+def draws_last(actor: TensorDictModuleBase) -> bool:
+    """Whether the last member of a probabilistic sequence draws a sample, and no other does."""
+    return actor._requires_sample and not actor.return_composite
+
+
+def draws_plainly(sampler: TensorDictModuleBase) -> bool:
+    """Whether it writes one sample from the global generator, with no check or warning."""
+    return (
+        sampler._generator is sampler._generator_key is sampler.num_samples is None
+        and len(sampler._out_keys) == 1
+        and sampler._out_keys != ["_"]
+        and not validates_arguments()
+    )
+
+
+def validates_arguments() -> bool:
+    """Whether distributions check their arguments. Importing TorchRL turns that off."""
+    return torch.distributions.Distribution._validate_args
+
+
+def in_backward_pass() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+# The rest serves only rlnb.rollouts._policy.
+
+WRAPPERS = frozenset({TensorDictModule, SafeModule, Actor, ValueOperator})
+
+_MODULE_CALL = nn.Module.__call__
+_IN_PLACE = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def shortcuts_allowed() -> bool:
@@ -139,13 +215,6 @@ def _as_tuple(result: Any, keys: list[NestedKey]) -> tuple[Any, ...]:
     if isinstance(result, dict | TensorDictBase) and all(key in result for key in keys):
         return tuple(result.get(key) for key in keys)
     return () if result is None else (result,)
-
-
-def put(data: TensorDictBase, key: NestedKey, value: Any) -> TensorDictBase:
-    """``data.set(key, value)`` with every check, but without parsing a key that is a string."""
-    if type(data) is TensorDict and type(key) is str:
-        return data._set_str(key, value, inplace=False, validated=False)
-    return data.set(key, value)
 
 
 def run_layer(layer: Any, x: Any) -> Any:

@@ -1,12 +1,10 @@
 """The private parts of TorchRL's specs that sampling reads."""
 
-import os
 from typing import Any
 
 from torch import Tensor
 
 __all__ = [
-    "check_setting",
     "choices_of",
     "dim_names_of",
     "edit_count",
@@ -14,14 +12,6 @@ __all__ = [
     "specs_of",
     "stored_bounds",
 ]
-
-_VARIABLES = os.environ._data  # type: ignore[attr-defined]
-_CHECK = os.environ.encodekey("CHECK_SPEC_ENCODE")
-
-
-def check_setting() -> str | None:
-    """``os.environ.get("CHECK_SPEC_ENCODE")``, which if unset costs as much as a conversion."""
-    return os.environ["CHECK_SPEC_ENCODE"] if _CHECK in _VARIABLES else None
 
 
 def stored_bounds(spec: Any) -> tuple[Tensor, Tensor]:

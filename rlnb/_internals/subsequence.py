@@ -4,7 +4,7 @@ tensordict's constructors take quadratic time to list a sequence's keys, and eac
 arguments of its own. So a selection is a shallow copy of its parent, with the members replaced.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tensordict import NestedKey
 from tensordict.nn import TensorDictSequential, WrapModule
@@ -12,7 +12,6 @@ from torch import nn
 
 __all__ = [
     "DRAWS_ARGUMENT",
-    "call_member",
     "copy_without_members",
     "declares_keys",
     "draws_sample",
@@ -27,11 +26,6 @@ Kind = TypeVar("Kind", bound=TensorDictSequential)
 DRAWS_ARGUMENT = "_requires_sample"
 
 _ABOUT_MEMBERS = {"_det_part", "_ordered_dict", "_requires_sample", "return_composite"}
-
-
-def call_member(sequence: TensorDictSequential, module: nn.Module, data: Any) -> Any:
-    """Call one member as tensordict does, ``partial_tolerant`` included."""
-    return sequence._run_module(module, data)
 
 
 def declares_keys(wrapped: WrapModule) -> bool:

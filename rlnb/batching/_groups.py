@@ -11,6 +11,7 @@ from rlnb._internals.containers import (
     has_members,
     new_tensorclass_like,
     read,
+    read_names,
     rebuild,
     tensorclass_storage,
 )
@@ -28,6 +29,24 @@ def with_size(batch_size: torch.Size, dim: int, size: int) -> torch.Size:
 
 def with_no_name(names: list[str | None] | None, dim: int) -> list[str | None] | None:
     return None if names is None else [*names[:dim], None, *names[dim:]]
+
+
+def name_of_rows(values: list[Any], dims: list[Any]) -> str | None:
+    """What the inputs call the mapped dimension, if those that name it agree."""
+    names = set()
+    for value, dim in zip(values, dims, strict=True):
+        is_group = type(value) is TensorDict or is_tensor_collection(value)
+        if is_group and dim is not None and (own := read_names(value)) is not None:
+            names.add(own[dim])
+    names.discard(None)
+    return names.pop() if len(names) == 1 else None
+
+
+def name_rows(outputs: list[Any], dims: list[Any], name: str | None) -> None:
+    """Gives the mapped dimension its name again, in each output that has not used the name."""
+    for output, dim in zip(outputs, dims, strict=True) if name else ():
+        if dim is not None and is_tensor_collection(output) and name not in output.names:
+            output.names = [*output.names[:dim], name, *output.names[dim + 1 :]]
 
 
 def rebatch(value: Any, batch_size: torch.Size, names: list[str | None] | None) -> Any:

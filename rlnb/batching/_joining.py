@@ -23,6 +23,7 @@ from rlnb.batching._groups import (
     are_alike,
     is_unbatched,
     leaves,
+    name_rows,
     rebatch,
     with_no_name,
     with_size,
@@ -31,7 +32,9 @@ from rlnb.batching._groups import (
 from rlnb.batching._splitting import split
 
 
-def join_outputs(calls: list[tuple[list[Any], list[Any], Any]], *, chunks: bool) -> Any:
+def join_outputs(
+    calls: list[tuple[list[Any], list[Any], Any]], name: str | None, *, chunks: bool
+) -> Any:
     """One result from several, each in the form that ``flatten_outputs`` returns."""
     _, dims, nesting = calls[0]
     if any(call[1:] != (dims, nesting) for call in calls):
@@ -50,6 +53,7 @@ def join_outputs(calls: list[tuple[list[Any], list[Any], Any]], *, chunks: bool)
             )
         else:
             results.append(concatenate(parts, dim) if chunks else stack(parts, dim))
+    name_rows(results, dims, name)
     return unflatten(results, nesting)
 
 

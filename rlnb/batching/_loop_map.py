@@ -6,6 +6,7 @@ from typing import Any
 
 from rlnb._internals.containers import copy_containers
 from rlnb.batching._dims import Dims, check_arguments, flatten_inputs, flatten_outputs, unflatten
+from rlnb.batching._groups import name_of_rows
 from rlnb.batching._joining import join_outputs
 from rlnb.batching._splitting import split
 
@@ -36,4 +37,4 @@ def _call(
     for row in zip(*columns, strict=True):
         keywords = {name: copy_containers(value) for name, value in kwargs.items()}
         calls.append(flatten_outputs(func(*unflatten(row, nesting), **keywords), out_dims))
-    return join_outputs(calls, chunks=False)
+    return join_outputs(calls, name_of_rows(values, dims), chunks=False)

@@ -12,11 +12,12 @@ import torch
 from rlnb._internals.batching import load_batching_rules, open_level, varies_at
 from rlnb._internals.containers import copy_containers
 from rlnb.batching._dims import Dims, check_arguments, flatten_inputs, flatten_outputs, unflatten
-from rlnb.batching._groups import leaves
+from rlnb.batching._groups import leaves, name_of_rows, name_rows
 from rlnb.batching._hiding import hide, restore
 from rlnb.batching._joining import join_outputs, varying_output
 from rlnb.batching._per_row import ObjectPerRow, TensorPerRow
 from rlnb.batching._splitting import split
+from rlnb.versions import untried
 
 _RANDOMNESS = ("error", "different", "same")
 
@@ -62,6 +63,9 @@ def _call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    if untried():
+        mapped = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)  # type: ignore[arg-type]
+        return mapped(*args, **kwargs)
     values, dims, nesting, size = flatten_inputs(args, in_dims)
     load_batching_rules()
 
@@ -74,7 +78,8 @@ def _call(
             raise
 
     if chunk_size is None or chunk_size >= size:
-        results, _, result_nesting = _map_once(row_function, values, dims, size, randomness)
+        results, places, result_nesting = _map_once(row_function, values, dims, size, randomness)
+        name_rows(results, places, name_of_rows(values, dims))
         return unflatten(results, result_nesting)
 
     columns = [
@@ -88,7 +93,7 @@ def _call(
         rewind = randomness == "same" and start + rows < size
         with _rewinding_generators() if rewind else nullcontext():
             calls.append(_map_once(row_function, chunk, dims, rows, randomness))
-    return join_outputs(calls, chunks=True)
+    return join_outputs(calls, name_of_rows(values, dims), chunks=True)
 
 
 def _map_once(

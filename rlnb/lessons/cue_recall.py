@@ -16,7 +16,9 @@ from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequentia
 from torch import Tensor, nn
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import Compose, EnvBase, InitTracker, TransformedEnv
-from torchrl.modules import MLP, LSTMModule, ProbabilisticActor, get_primers_from_module
+from torchrl.modules import LSTMModule, ProbabilisticActor, get_primers_from_module
+
+from rlnb.lessons.networks import mlp
 
 __all__ = [
     "ALPHA",
@@ -98,7 +100,7 @@ def _remembering(name: str, out_key: str, hidden: int) -> TensorDictSequential:
         in_keys=["observation", *states],
         out_keys=[f"{name}_memory", *[("next", key) for key in states]],
     )
-    head = MLP(hidden, 2, num_cells=[hidden], activation_class=nn.ReLU)
+    head = mlp(hidden, 2, hidden, depth=1)
     return TensorDictSequential(lstm, TensorDictModule(head, [f"{name}_memory"], [out_key]))
 
 

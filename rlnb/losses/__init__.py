@@ -1,15 +1,14 @@
 """TorchRL's losses with regular calls in place of vmap and parameter swaps.
 
-From the bottom up: `_weights` pairs layers with tensors, `_layers` and `_steps` run the modules
-that they know as plain functions, and `_networks` runs any network, alone or as an ensemble.
-`_squashed`, `_categorical` and `_batches` do without distribution objects and key parsing.
+The fast path computes DQN, SAC, discrete SAC and TD3 on plain tensors. `_formulas` has their
+arithmetic, a file for each loss says which networks feed which formula, and `_update` decides
+whether a call is understood. `_explaining` words the reason if it is not.
 
-Two paths stand on that. The general one (`_loss`, `_ensembles`, `_estimators`) keeps TorchRL's own
-code and replaces its vmapped calls, so it serves every loss and every option. The lean one (`_lean`
-and a file for each of DQN, SAC, discrete SAC and TD3) computes the loss on plain tensors, and
-leaves to the general one any call that it does not understand.
+The general path (`_loss`, `_ensembles`, `_estimators`) keeps TorchRL's own code and replaces its
+vmapped calls, so it serves every loss and every option. Both run networks through `rlnb.networks`.
 """
 
+from rlnb.losses import _explaining  # noqa: F401  (it registers with `explain`)
 from rlnb.losses._conversion import non_functional
 from rlnb.losses._discrete_sac import DiscreteSACLoss
 from rlnb.losses._dqn import DQNLoss

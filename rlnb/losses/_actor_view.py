@@ -16,7 +16,7 @@ class ActorView(nn.Module):
 
     __slots__ = ("actor", "in_keys", "loss")
 
-    def __init__(self, actor: nn.Module, in_keys: list[NestedKey], loss: NonFunctionalLoss) -> None:
+    def __init__(self, actor: nn.Module, in_keys: list[NestedKey], loss: Any) -> None:
         state = {"__dict__": vars(actor), "actor": actor, "in_keys": in_keys, "loss": loss}
         for name, value in state.items():
             object.__setattr__(self, name, value)
@@ -28,28 +28,23 @@ class ActorView(nn.Module):
         return self.actor(*args, **kwargs)
 
     def get_dist(self, data: TensorDictBase) -> Any:
-        if not self.loss.repeats_steps(self.actor, data):
-            return self.actor.get_dist(data)
-        params = self.loss.call_on_sequences(self.actor.get_dist_params, self.actor, data)
-        return self.actor.build_dist_from_params(params)
+        return self.loss.distribution_of(self.actor, data)
 
 
-class SelectsByActorKeys(NonFunctionalLoss):
-    """For losses that keep only ``actor.in_keys`` of the batch, and then call a critic on that.
+class ViewsActor(NonFunctionalLoss):
+    """On the general path, TorchRL's code gets an `ActorView` in place of the actor."""
 
-    Whatever the critic alone reads is lost there: "is_init" and the state, if it is recurrent.
-    """
+    def distribution_of(self, actor: Any, data: TensorDictBase) -> Any:
+        return actor.get_dist(data)
+
+    def extra_keys(self, actor: Any) -> list[NestedKey] | None:
+        """The inputs that the view is to declare besides the actor's, or None for no view."""
+        return []
 
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
         actor = vars(self)["actor_network"]
-        if self.uses_vmap or isinstance(actor, ActorView):
-            return super().prepared_for(batch)
-        declared = {*actor.in_keys, self.tensor_keys.action}
-        wanted = [key for network in self.networks().values() for key in network.in_keys]
-        extra = [key for key in dict.fromkeys(wanted) if key not in declared]
-        if not extra and not self.recurrence and not _holds_rnn(actor):
-            return super().prepared_for(batch)
-        return self._with_actor_view(batch, extra)
+        extra = None if self.uses_vmap or isinstance(actor, ActorView) else self.extra_keys(actor)
+        return super().prepared_for(batch) if extra is None else self._with_actor_view(batch, extra)
 
     @contextmanager
     def _with_actor_view(
@@ -65,8 +60,18 @@ class SelectsByActorKeys(NonFunctionalLoss):
             finally:
                 own["actor_network"] = actor
 
-    def repeats_steps(self, module: nn.Module, data: TensorDictBase) -> bool:
-        return False
+
+class SelectsByActorKeys(ViewsActor):
+    """For losses that keep only ``actor.in_keys`` of the batch, and then call a critic on that.
+
+    Whatever the critic alone reads is lost there: "is_init" and the state, if it is recurrent.
+    """
+
+    def extra_keys(self, actor: Any) -> list[NestedKey] | None:
+        declared = {*actor.in_keys, self.tensor_keys.action}
+        wanted = [key for network in self.networks().values() for key in network.in_keys]
+        extra = [key for key in dict.fromkeys(wanted) if key not in declared]
+        return extra if extra or self.recurrence or _holds_rnn(actor) else None
 
 
 class RepeatsSteps(SelectsByActorKeys):
@@ -90,6 +95,12 @@ class RepeatsSteps(SelectsByActorKeys):
     def repeats_steps(self, module: nn.Module, data: TensorDictBase) -> bool:
         repeated = self.steps is not None and data.shape[-1] == self.steps * self.num_random
         return repeated and _holds_rnn(module)
+
+    def distribution_of(self, actor: Any, data: TensorDictBase) -> Any:
+        if not self.repeats_steps(actor, data):
+            return actor.get_dist(data)
+        params = self.call_on_sequences(actor.get_dist_params, actor, data)
+        return actor.build_dist_from_params(params)
 
     def call_on_sequences(
         self, call: Callable[[TensorDictBase], TensorDictBase], module: nn.Module, data: Any

@@ -19,6 +19,8 @@ from rlnb._internals.modules import children_of
 from rlnb.losses._switch import general_path, unchanged
 from rlnb.losses.recurrent import Recurrence
 
+_LIBRARIES = {"rlnb", "torchrl", "tensordict", "torch", "abc", "builtins", "typing"}
+
 
 class NonFunctional(CastsAndLoads):
     """Mixed in ahead of a loss or estimator class. It adds no parameter and no buffer."""
@@ -37,6 +39,13 @@ class NonFunctional(CastsAndLoads):
                 by_keywords = hasattr(method, "__signature__")
                 wrapped = general_path(method)
                 setattr(cls, name, dispatch(wrapped) if by_keywords else wrapped)
+        if issubclass(cls, TensorDictModuleBase):
+            # tensordict turns a class's lists of keys into properties when it makes the first
+            # instance of that very class, and `select_out_keys` needs them so.
+            for name in ("in_keys", "out_keys"):
+                if isinstance(keys := getattr(cls, name, None), list):
+                    setattr(cls, name, list(keys))
+            TensorDictModuleBase.__new__(cls)
 
     def finish_conversion(self) -> None:
         """Runs once, after the constructor or in ``non_functional``."""
@@ -56,7 +65,9 @@ class NonFunctional(CastsAndLoads):
         if not self.recurrence:
             return unchanged(batch)
         self.recurrence.action_key = getattr(self.tensor_keys, "action", "action")
-        return self.recurrence.running(batch)
+        # TorchRL's and rlnb's code never reads the state that an RNN writes. A user's may.
+        homes = {base.__module__.partition(".")[0] for base in type(self).__mro__}
+        return self.recurrence.running(batch, states=not homes <= _LIBRARIES)
 
     def train(self, mode: bool = True) -> Any:
         result = super().train(mode)  # type: ignore[misc]

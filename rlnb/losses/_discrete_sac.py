@@ -3,82 +3,64 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import dispatch
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl import objectives
 
+from rlnb._internals.containers import find
 from rlnb._internals.losses import select_action_value
-from rlnb.losses._batches import find, reduce
-from rlnb.losses._categorical import probabilities
-from rlnb.losses._loss import NonFunctionalLoss, counterpart
-from rlnb.losses._soft import SoftActorCritic, require_same_shape
-from rlnb.losses._switch import general_path, make_non_functional
-from rlnb.losses._weights import detached
+from rlnb.losses._actor_view import ViewsActor
+from rlnb.losses._formulas import expectation, soft_actor_loss, soft_value
+from rlnb.losses._loss import counterpart
+from rlnb.losses._sac import SoftActorCritic, Term, require_same_shape
+from rlnb.networks import LOG_ZERO, detached, probabilities
 
 
 class DiscreteSACUpdate(SoftActorCritic):
     q: Tensor | None = None  # the critics' values on the current steps, once they are known
 
-    def qvalue_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """Regresses each Q(s, a) on r + γ·Σ π(a'|s')·(min Q'(s', a') − α·log π(a'|s'))."""
-        key = self.keys.action_value
+    def __init__(self, loss: Any) -> None:
+        super().__init__(loss, loss.tensor_keys.action_value)
+
+    def forward(self) -> TensorDict:
+        return self.all_terms(self.qvalue_loss)
+
+    def qvalue_loss(self) -> Term:
+        """Regresses each Q(s, a) on r + γ·V(s'), where V averages over all the actions at s'."""
         with torch.no_grad():
-            probs, _ = probabilities(self.head, self.policy_on_next())
-            log_probs = probs.where(probs != 0, 1e-8).log()
-            next_q = self.critics_on_next(self.critic, self.target_weights(), key).amin(0)
-            target = self.returns((probs * (next_q - self.alpha * log_probs)).sum(-1, keepdim=True))
-        self.q = q = self.critics_on_root(self.critic, self.critic_weights, key)
+            probs, log_probs = probabilities(self.head, self.policy_after())
+            next_value = expectation(probs, soft_value(self.target_q(), log_probs, self.alpha))
+            target = self.returns(next_value.unsqueeze(-1))
+        self.q = q = self.now(self.critics, self.critic_weights)[self.value_key]
         action = self.root[self.keys.action]
         taken = select_action_value(self.loss.action_space, action.expand(len(q), *action.shape), q)
         return self.regress(taken, target)
 
-    def actor_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """Σ π(a|s)·(α·log π(a|s) − min Q(s, a))."""
-        probs, log_probs = probabilities(self.head, self.policy_on_root())
-        lowest = self.fixed_q().amin(0)
-        require_same_shape(log_probs, lowest, "the actor's logits", "the critic's values")
-        loss = (probs * (self.alpha * log_probs - lowest)).sum(-1)
-        log_prob = (probs.detach() * log_probs.detach()).sum(-1)
-        return reduce(self.loss, loss, self.root), {"log_prob": log_prob}
+    def actor_loss(self) -> Term:
+        probs, log_probs = probabilities(self.head, self.policy_now())
+        q = self.fixed_q()
+        require_same_shape(log_probs, q, "the actor's logits", "the critic's values", members=1)
+        loss = self.reduce(expectation(probs, soft_actor_loss(q, log_probs, self.alpha)))
+        return loss, {"log_prob": expectation(probs.detach(), log_probs.detach())}
 
     def fixed_q(self) -> Tensor:
-        """Q(s, ·) with no gradient for the critics. It does not depend on the actor's choice."""
-        if self.q is not None and self.critic.is_repeatable() and not self._inputs_need_grad():
+        """Q(s, ·) without the critics' gradient: from the first pass, if a second would agree."""
+        inputs = (find(self.root, key) for key in self.critics.module.in_keys)
+        trains_inputs = any(getattr(value, "requires_grad", False) for value in inputs)
+        if self.q is not None and self.critics.repeatable and not trains_inputs:
             return self.q.detach()
-        weights = detached(self.critic_weights)
-        return self.critics_on_root(self.critic, weights, self.keys.action_value)
-
-    def _inputs_need_grad(self) -> bool:
-        inputs = (find(self.root, key) for key in self.critic.module.in_keys)
-        return any(getattr(value, "requires_grad", False) for value in inputs)
+        return self.now(self.critics, detached(self.critic_weights))[self.value_key]
 
 
 @counterpart
-class DiscreteSACLoss(NonFunctionalLoss, objectives.DiscreteSACLoss):
+class DiscreteSACLoss(ViewsActor, objectives.DiscreteSACLoss):
     """TorchRL's ``DiscreteSACLoss``, on plain tensors, without vmap unless ``functional=True``."""
 
-    @dispatch
-    @make_non_functional("_forward_non_functional")
-    @general_path
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return super().forward(tensordict)
+    fast_path = DiscreteSACUpdate
 
-    @make_non_functional("_qvalue_loss_non_functional")
-    @general_path
-    def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        return super().qvalue_loss(tensordict)
-
-    @make_non_functional("_actor_loss_non_functional")
-    @general_path
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        return super().actor_loss(tensordict)
-
-    def _forward_non_functional(self, tensordict: TensorDictBase) -> Any:
-        return DiscreteSACUpdate.attempt("forward", self, tensordict)
-
-    def _qvalue_loss_non_functional(self, tensordict: TensorDictBase) -> Any:
-        return DiscreteSACUpdate.attempt("qvalue_loss", self, tensordict)
-
-    def _actor_loss_non_functional(self, tensordict: TensorDictBase) -> Any:
-        return DiscreteSACUpdate.attempt("actor_loss", self, tensordict)
+    def distribution_of(self, actor: Any, data: TensorDictBase) -> Any:
+        """TorchRL's code multiplies π by log π, which is NaN for an action that is masked."""
+        distribution = actor.get_dist(data)
+        if isinstance(distribution, torch.distributions.Categorical):
+            distribution.logits = distribution.logits.clamp(min=LOG_ZERO)
+        return distribution

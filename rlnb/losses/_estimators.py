@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rlnb._internals.losses import ValuePair, split_into_chunks, without_nan_observations
 from rlnb.losses._base import NonFunctional, derived_class
-from rlnb.losses._networks import Network
-from rlnb.losses._weights import weights_for
+from rlnb.networks import Program, Weights, lower
+from rlnb.versions import untried
 
 
 class NonFunctionalEstimator(NonFunctional, ValuePair):
@@ -46,25 +46,40 @@ class NonFunctionalEstimator(NonFunctional, ValuePair):
         following = batch.get("next").select(*module.in_keys, key, strict=False)
         if "is_init" in root:
             following["is_init"] = following["is_init"] | root["is_init"]
-        network = Network(module)
-        value = self._value(network, params, root, key)
-        next_value = self._value(network, next_params, following, key)
+        program = lower(module)
+        weights, next_weights = (_weights(program, each) for each in (params, next_params))
+        if params is None and program.opaque and self._maps_both_at_once():
+            # vmap would call the network once, so what state it has, such as a spectral norm's,
+            # is the same for both and moves once. The second call gets a copy of it.
+            next_weights = {
+                layer: {name: buffer.clone() for name, buffer in layer.named_buffers(recurse=False)}
+                for layer in module.modules()
+            }
+        value = self._value(program, weights, root, key)
+        next_value = self._value(program, next_weights, following, key)
         batch.set(key, value)
         batch.set(("next", key), next_value)
         return value, next_value
 
+    def _maps_both_at_once(self: Any) -> bool:
+        return not self.deactivate_vmap and self.value_chunk_size is self.num_chunks is None
+
     def _value(
-        self: Any, network: Network, params: Any, data: TensorDictBase, key: NestedKey
+        self: Any, program: Program, weights: Weights, data: TensorDictBase, key: NestedKey
     ) -> Tensor:
-        if params is not None and network.opaque:
-            params = params.apply(torch.clone)  # the estimate must not move running statistics
-        weights = {} if params is None else weights_for(network.module, params)
-        chunks = [network.run(weights, chunk)[key] for chunk in split_into_chunks(self, data)]
+        chunks = [program(weights, chunk)[key] for chunk in split_into_chunks(self, data)]
         return torch.cat(chunks, self.value_chunk_dim % data.ndim) if chunks[1:] else chunks[0]
 
 
+def _weights(program: Program, params: TensorDictBase | None) -> Weights:
+    if params is None:
+        return {}
+    # The estimate must not move running statistics.
+    return program.weights(params.apply(torch.clone) if program.opaque else params)
+
+
 def convert_estimator(estimator: Any) -> Any:
-    if not isinstance(estimator, NonFunctional):
+    if not isinstance(estimator, NonFunctional) and not untried():
         kind: type = type(estimator)
         estimator.__class__ = derived_class(NonFunctionalEstimator, kind)
         estimator.finish_conversion()

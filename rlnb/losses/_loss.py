@@ -10,21 +10,24 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives.value import ValueEstimatorBase
 
-from rlnb._internals.losses import VMAP_ATTRIBUTES, builds_own_vmap
+from rlnb._internals.losses import VMAP_ATTRIBUTES
 from rlnb.losses._base import NonFunctional
-from rlnb.losses._ensembles import MappedNetwork
+from rlnb.losses._ensembles import MappedNetwork, keeps_closure
 from rlnb.losses._estimators import convert_estimator
 from rlnb.losses._switch import unchanged
+from rlnb.losses._terminal_steps import terminal_steps_mended
+from rlnb.versions import untried
 
 
 class NonFunctionalLoss(NonFunctional):
     """Mixed in ahead of a TorchRL loss. Its stacked ``*_params`` stay the only real weights."""
 
     uses_vmap = False
+    fast_path: Any = None  # a subclass of `Update`, whose methods are tried before TorchRL's
 
     def __init__(self, *args: Any, functional: bool = False, **kwargs: Any) -> None:
         _check_switch(functional)
-        vars(self)["uses_vmap"] = functional
+        vars(self)["uses_vmap"] = functional or untried() is not None
         super().__init__(*args, **kwargs)
         self.finish_conversion()
 
@@ -40,12 +43,14 @@ class NonFunctionalLoss(NonFunctional):
 
     def use_vmap(self, value: bool) -> None:
         """Sets ``functional``, even in a loss where that name has another meaning, as in PPO."""
-        self.uses_vmap = value
+        self.uses_vmap = value or untried() is not None
         self._convert_estimators(self.children())  # type: ignore[attr-defined]
 
     def finish_conversion(self) -> None:
-        for name in () if builds_own_vmap(self) else VMAP_ATTRIBUTES:
-            vars(self).pop(name, None)
+        own = vars(self)
+        for name in VMAP_ATTRIBUTES:
+            if name in own and not keeps_closure(self, own[name]):
+                del own[name]
         super().finish_conversion()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -59,7 +64,15 @@ class NonFunctionalLoss(NonFunctional):
                 convert_estimator(value)
 
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
-        return unchanged(batch) if self.uses_vmap else super().prepared_for(batch)
+        if self.uses_vmap:
+            return unchanged(batch)
+        bootstraps = "qvalue_network" in vars(self) or "value_network" in vars(self)
+        return self._mended(batch) if bootstraps else super().prepared_for(batch)
+
+    @contextmanager
+    def _mended(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
+        with terminal_steps_mended(self, batch) as batch, super().prepared_for(batch) as batch:
+            yield batch
 
     def call_on_sequences(
         self, call: Callable[[TensorDictBase], TensorDictBase], module: nn.Module, data: Any
@@ -109,7 +122,10 @@ COUNTERPARTS: dict[type, type] = {}
 
 
 def counterpart(cls: Any) -> Any:
-    """Registers an rlnb loss, and gives it its TorchRL base's signature, with ``functional``."""
+    """Registers an rlnb loss, and gives it its TorchRL base's signature, with ``functional``.
+
+    Each term that its ``fast_path`` has is then tried before TorchRL's method of the same name.
+    """
     base = cls.__bases__[-1]
     COUNTERPARTS[base] = cls
 
@@ -120,6 +136,9 @@ def counterpart(cls: Any) -> Any:
     ours = inspect.signature(NonFunctionalLoss.__init__).parameters["functional"]
     vars(__init__)["__signature__"] = theirs.replace(parameters=[*theirs.parameters.values(), ours])
     cls.__init__ = __init__
+    for name in vars(cls.fast_path) if cls.fast_path else ():
+        if name == "forward" or name.endswith("_loss"):
+            setattr(cls, name, cls.fast_path.before(getattr(cls, name), name))
     return cls
 
 

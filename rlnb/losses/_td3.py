@@ -4,98 +4,75 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 
-from rlnb._internals.containers import new_tensordict
+from rlnb._internals.containers import find, new_tensordict
+from rlnb._internals.modules import put
 from rlnb.losses._actor_view import ActorView, SelectsByActorKeys
-from rlnb.losses._batches import reduce, write
-from rlnb.losses._lean import LeanUpdate, require
+from rlnb.losses._formulas import critics_loss, smoothed
 from rlnb.losses._loss import counterpart
-from rlnb.losses._networks import Network
-from rlnb.losses._switch import general_path, make_non_functional
-from rlnb.losses._weights import detached, weights_for
+from rlnb.losses._update import Update, require
+from rlnb.networks import detached, lower
 
 
-class TD3Update(LeanUpdate):
-    def __init__(self, loss: Any, batch: TensorDictBase) -> None:
-        super().__init__(loss, batch)
-        self.require_estimator()
-        require(not isinstance(loss.actor_network, ActorView))  # the general path has begun
-        self.actor = Network(loss.actor_network)
-        self.critic = Network(loss.qvalue_network, one_by_one=loss.deactivate_vmap)
-        self.require_independent(self.actor, self.critic)
+class TD3Update(Update):
+    def __init__(self, loss: Any) -> None:
+        super().__init__(loss)
+        # The general path has begun, and is calling one of its own terms.
+        require(not isinstance(loss.actor_network, ActorView), "actor", loss.actor_network)
+        self.value_key = self.keys.state_action_value
+        self.actor = lower(loss.actor_network).only(self.action_key)
+        self.critics = lower(loss.qvalue_network).only(self.value_key)
+        self.use(actor_network=self.actor, qvalue_network=self.critics)
+        self.critic_weights = self.critics.weights(loss.qvalue_network_params)
+
+    def read(self, batch: TensorDictBase) -> Update:
+        super().read(batch)
         # TorchRL's TD3 takes from the root whatever "next" lacks, such as a fixed goal.
-        read = {*self.actor.data_keys, *self.critic.data_keys} - {self.action_key}
-        require(all(key in self.next or key not in self.root for key in read))
-        self.find_sequences(self.actor, self.critic)
-        self.critic_weights = weights_for(self.critic.module, loss.qvalue_network_params)
+        for key in (*self.actor.reads, *self.critics.reads):
+            lacks = find(self.next, key) is None and find(batch, key) is not None
+            require(key == self.action_key or not lacks, "root only", key)
+        return self
 
     def forward(self) -> TensorDict:
         loss_actor, actor_notes = self.actor_loss()
         loss_qvalue, notes = self.value_loss()
-        write(self.root, self.keys.priority, notes.pop("td_error").detach().amax(0))
+        put(self.root, self.keys.priority, notes.pop("td_error").detach().amax(0))
         losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         return new_tensordict(losses | actor_notes | notes, torch.Size())
 
     def actor_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         """−Q₁(s, π(s))."""
-        weights = weights_for(self.actor.module, self.loss.actor_network_params)
-        action = self.on_root(self.actor, weights)[self.keys.action]
-        key = self.keys.state_action_value
-        weights = detached(self.critic_weights)
-        q = self.critics_on_root(self.critic, weights, key, action).squeeze(-1)
-        return reduce(self.loss, -q[0], self.root), {"state_action_value_actor": q.detach()}
+        weights = self.actor.weights(self.loss.actor_network_params)
+        action = self.now(self.actor, weights)[self.action_key]
+        q = self.now(self.critics, detached(self.critic_weights), action)[self.value_key]
+        q = q.squeeze(-1)
+        return self.reduce(-q[0]), {"state_action_value_actor": q.detach()}
 
     def value_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Regresses each Q(s, a) on r + γ·min Q'(s', a'), where a' is π'(s') plus clipped noise."""
-        loss, action_key, key = self.loss, self.keys.action, self.keys.state_action_value
-        noise = torch.randn_like(self.root[action_key]) * loss.policy_noise
+        loss = self.loss
+        noise = torch.randn_like(self.root[self.action_key]) * loss.policy_noise
         with torch.no_grad():
-            weights = weights_for(self.actor.module, loss.target_actor_network_params)
-            action = self.on_next(self.actor, weights, [action_key])[action_key]
-            action = action + noise.clamp(-loss.noise_clip, loss.noise_clip)
-            action = action.clamp(loss.min_action, loss.max_action)
-            weights = weights_for(self.critic.module, loss.target_qvalue_network_params)
-            next_q = self.critics_on_next(self.critic, weights, key, action).squeeze(-1).amin(0)
-        q = self.critics_on_root(self.critic, self.critic_weights, key).squeeze(-1)
+            weights = self.actor.weights(loss.target_actor_network_params)
+            action = self.after(self.actor, weights)[self.action_key]
+            action = smoothed(action, noise, loss.noise_clip, loss.min_action, loss.max_action)
+            weights = self.critics.weights(loss.target_qvalue_network_params)
+            next_q = self.after(self.critics, weights, action)[self.value_key].squeeze(-1).amin(0)
+        q = self.now(self.critics, self.critic_weights)[self.value_key].squeeze(-1)
         target = self.returns(next_q.unsqueeze(-1))
-        distance = objectives.distance_loss(q, target.expand_as(q), loss.loss_function).sum(0)
         notes = {
             "td_error": (q - target).square(),
             "next_state_value": next_q,
             "pred_value": q.detach(),
             "target_value": target.detach(),
         }
-        return reduce(loss, distance, self.root), notes
+        return self.reduce(critics_loss(q, target, loss.loss_function)), notes
 
 
 @counterpart
 class TD3Loss(SelectsByActorKeys, objectives.TD3Loss):
     """TorchRL's ``TD3Loss``, on plain tensors and without vmap unless ``functional=True``."""
 
-    @dispatch
-    @make_non_functional("_forward_non_functional")
-    @general_path
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return super().forward(tensordict)
-
-    @make_non_functional("_value_loss_non_functional")
-    @general_path
-    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        return super().value_loss(tensordict)
-
-    @make_non_functional("_actor_loss_non_functional")
-    @general_path
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        return super().actor_loss(tensordict)
-
-    def _forward_non_functional(self, tensordict: TensorDictBase) -> Any:
-        return TD3Update.attempt("forward", self, tensordict)
-
-    def _value_loss_non_functional(self, tensordict: TensorDictBase) -> Any:
-        return TD3Update.attempt("value_loss", self, tensordict)
-
-    def _actor_loss_non_functional(self, tensordict: TensorDictBase) -> Any:
-        return TD3Update.attempt("actor_loss", self, tensordict)
+    fast_path = TD3Update

@@ -13,18 +13,18 @@ from rlnb._internals.containers import new_tensordict
 from rlnb._internals.specs import choices_of, dim_names_of, members_of, specs_of
 from rlnb.specs._errors import SpecError
 from rlnb.specs._noise import integers
-from rlnb.specs._plan import Generator, Plan, Shape, concrete, plan_for, plans
+from rlnb.specs._plan import DrawPlan, Generator, Shape, concrete, plan_for, plans
 
 __all__ = ["ChoicePlan", "CompositePlan", "NonTensorPlan", "StackPlan", "stack_values"]
 
 
-class _Container(Plan):
+class _Container(DrawPlan):
     """Holds a plan for each part, under the key or the index that an error should name."""
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec
         self.seen = list(self.current_parts())
-        self.parts: dict[Any, Plan] = {}
+        self.parts: dict[Any, DrawPlan] = {}
         try:
             for key, part in self.seen:
                 if part is not None:
@@ -127,7 +127,7 @@ class StackPlan(_Container):
 
 
 @plans(NonTensor)
-class NonTensorPlan(Plan):
+class NonTensorPlan(DrawPlan):
     """The spec's example, once for each sample."""
 
     def draw(self, shape: Shape, generator: Generator) -> Any:
@@ -144,7 +144,7 @@ class NonTensorPlan(Plan):
         return build(0)
 
 
-class _ConstantPlan(Plan):
+class _ConstantPlan(DrawPlan):
     """A choice that is a non-tensor value, and no spec."""
 
     def draw(self, shape: Shape, generator: Generator) -> Any:
@@ -156,7 +156,7 @@ class ChoicePlan(_Container):
     """Picks a choice for each sample, then draws once from each choice for all that picked it."""
 
     @staticmethod
-    def plan_part(part: Any) -> Plan:
+    def plan_part(part: Any) -> DrawPlan:
         return plan_for(part) if isinstance(part, TensorSpec) else _ConstantPlan(part)
 
     def current_parts(self) -> Iterable[tuple[Any, Any]]:

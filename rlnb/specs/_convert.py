@@ -4,6 +4,7 @@ A domain check reads every element, and on an accelerator it waits for the devic
 than the conversion, so it runs only when asked for.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +22,13 @@ from torchrl.data import (
     TensorSpec,
 )
 
-from rlnb._internals.specs import check_setting, choices_of, members_of, specs_of
+from rlnb._internals.specs import choices_of, members_of, specs_of
 from rlnb.specs._checks import check_leaf
 from rlnb.specs._containers import stack_values
 from rlnb.specs._errors import OutOfSpecError, SpecError, not_a_spec
 from rlnb.specs._leaves import as_array, as_indices, as_one_hot, stack_arrays
 from rlnb.specs._plan import is_stock
+from rlnb.versions import untried
 
 __all__ = ["to_categorical", "to_numpy", "to_one_hot"]
 
@@ -60,7 +62,7 @@ def to_categorical(spec: TensorSpec, value: Any, safe: bool | None = None) -> An
 
 
 def _checks_by_default() -> bool:
-    setting = check_setting()
+    setting = os.environ.get("CHECK_SPEC_ENCODE")
     if setting in (None, "0", "False", "false"):
         return False
     if setting in ("1", "True", "true"):
@@ -91,7 +93,7 @@ class _Conversion(NamedTuple):
 
 def _convert(conversion: _Conversion, spec: Any, value: Any, safe: bool) -> Any:
     kind = type(spec)
-    if not is_stock(spec, conversion.method):
+    if not is_stock(spec, conversion.method) or untried():
         if not isinstance(spec, TensorSpec):
             raise not_a_spec(spec)
         if safe:

@@ -12,7 +12,7 @@ from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, One
 from rlnb.specs._errors import SpecError
 from rlnb.specs._masks import draw_allowed, split_mask
 from rlnb.specs._noise import integers
-from rlnb.specs._plan import COMMON_DTYPES, Generator, Plan, Shape, concrete, plans
+from rlnb.specs._plan import COMMON_DTYPES, DrawPlan, Generator, Shape, concrete, plans
 
 __all__ = [
     "CategoricalPlan",
@@ -51,7 +51,7 @@ def _no_categories() -> SpecError:
 
 
 @plans(Categorical, Binary)
-class CategoricalPlan(Plan):
+class CategoricalPlan(DrawPlan):
     regular = True
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
@@ -66,7 +66,7 @@ class CategoricalPlan(Plan):
         return integers(n, size, spec.device, generator).to(spec.dtype)
 
 
-class _OneHotLayout(Plan):
+class _OneHotLayout(DrawPlan):
     regular = True
 
     def __init__(self, spec: Any) -> None:
@@ -166,7 +166,7 @@ class MultiOneHotPlan(_OneHotLayout):
 
 
 @plans(MultiCategorical)
-class MultiCategoricalPlan(Plan):
+class MultiCategoricalPlan(DrawPlan):
     def __init__(self, spec: Any) -> None:
         self.spec, self.nvec = spec, spec.nvec
         self.layout = self.shape, self.device = spec.shape, spec.device

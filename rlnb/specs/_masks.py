@@ -6,11 +6,10 @@ where nothing records the change.
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from rlnb.specs._errors import SpecError
-from rlnb.specs._noise import integers, uniform
+from rlnb.specs._noise import below, integers
 from rlnb.specs._plan import Generator, Shape
 
 __all__ = ["draw_allowed", "split_mask"]
@@ -33,8 +32,7 @@ def draw_allowed(mask: Tensor, n: int, size: Shape, generator: Generator) -> Ten
     if not counts.all():
         raise _allows_nothing(f" in row {(counts == 0).nonzero()[0].tolist()}")
     starts = counts.flatten().cumsum(0).view_as(counts) - counts
-    u = uniform(size, torch.float64, mask.device, generator)
-    return allowed.take(u.mul_(counts).long().add_(starts))
+    return allowed.take(below(counts, size, generator).add_(starts))
 
 
 def split_mask(mask: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:

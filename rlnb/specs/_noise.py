@@ -1,4 +1,4 @@
-"""The three kinds of random numbers that the plans start from.
+"""The kinds of random numbers that the plans start from.
 
 torch.compile fails on a dynamic size together with ``generator=None``, so None is never passed on.
 Sizes go by keyword, which spares torch the work of telling ``rand((2, 3))`` from ``rand(2, 3)``.
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlnb.specs._plan import Generator, Shape
 
-__all__ = ["integers", "normal", "uniform"]
+__all__ = ["below", "integers", "normal", "uniform"]
 
 _Device = torch.device | None
 
@@ -19,6 +19,13 @@ def uniform(size: Shape, dtype: torch.dtype, device: _Device, generator: Generat
     if generator is None:
         return torch.rand(size=size, dtype=dtype, device=device)
     return torch.rand(size=size, dtype=dtype, device=device, generator=generator)
+
+
+def below(counts: Tensor, size: Shape, generator: Generator) -> Tensor:
+    """Integers from 0 to ``counts - 1``, where ``counts`` broadcasts to ``size``."""
+    if counts.is_cpu:
+        return uniform(size, torch.float64, counts.device, generator).mul_(counts).long()
+    return integers(2**62, size, counts.device, generator).remainder_(counts)  # MPS has no float64
 
 
 def normal(size: Shape, dtype: torch.dtype, device: _Device, generator: Generator) -> Tensor:

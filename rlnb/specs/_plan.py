@@ -7,11 +7,12 @@ import torch
 from torchrl.data import TensorSpec
 
 from rlnb.specs._errors import not_a_spec
+from rlnb.versions import untried
 
 __all__ = [
     "COMMON_DTYPES",
+    "DrawPlan",
     "Generator",
-    "Plan",
     "Shape",
     "concrete",
     "is_stock",
@@ -31,7 +32,7 @@ COMMON_DTYPES = frozenset(
 )
 
 
-class Plan:
+class DrawPlan:
     """How to draw from one spec, with everything that no draw changes worked out beforehand.
 
     This base class is the general path: it asks the spec itself.
@@ -58,8 +59,8 @@ class Plan:
             return self.spec.rand(torch.Size(shape))
 
 
-_Planner = TypeVar("_Planner", bound=Callable[[Any], Plan])
-_PLANNERS: dict[type, Callable[[Any], Plan]] = {}
+_Planner = TypeVar("_Planner", bound=Callable[[Any], DrawPlan])
+_PLANNERS: dict[type, Callable[[Any], DrawPlan]] = {}
 
 
 def plans(*spec_types: type) -> Callable[[_Planner], _Planner]:
@@ -77,11 +78,11 @@ def is_stock(spec: Any, method: str) -> bool:
     return type(spec) in _PLANNERS and method not in spec.__dict__
 
 
-def plan_for(spec: Any) -> Plan:
-    if is_stock(spec, "rand"):
+def plan_for(spec: Any) -> DrawPlan:
+    if is_stock(spec, "rand") and not untried():
         return _PLANNERS[type(spec)](spec)
     if isinstance(spec, TensorSpec):
-        return Plan(spec)
+        return DrawPlan(spec)
     raise not_a_spec(spec)
 
 

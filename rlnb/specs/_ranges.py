@@ -16,8 +16,8 @@ from torchrl.data.tensor_specs import (
 
 from rlnb._internals.specs import edit_count, stored_bounds
 from rlnb.specs._errors import SpecError
-from rlnb.specs._noise import normal, uniform
-from rlnb.specs._plan import COMMON_DTYPES, Generator, Plan, Shape, concrete, plans
+from rlnb.specs._noise import below, normal, uniform
+from rlnb.specs._plan import COMMON_DTYPES, DrawPlan, Generator, Shape, concrete, plans
 
 __all__: list[str] = []  # the plans are reached through `plan_for`
 
@@ -26,7 +26,7 @@ _SIGN_BIT = -(2**63)
 
 
 @plans(Unbounded, UnboundedContinuous, UnboundedDiscrete)
-class UnboundedPlan(Plan):
+class UnboundedPlan(DrawPlan):
     """Standard normal floats, or integers from zero to the largest of the dtype."""
 
     regular = True
@@ -47,14 +47,14 @@ class UnboundedPlan(Plan):
 
 
 @plans(Bounded, BoundedContinuous, BoundedDiscrete)
-def _plan_bounded(spec: Any) -> Plan:
+def _plan_bounded(spec: Any) -> DrawPlan:
     """Look at the bounds once, and pick the cheapest method that is right for them."""
     low, high = stored_bounds(spec)
     dtype, device = spec.dtype, spec.device
     if dtype.is_complex:
         raise SpecError("Complex numbers have no order. Bound the real and imaginary parts apart.")
     if low.requires_grad or high.requires_grad or low.is_meta or not low.numel():
-        return Plan(spec)
+        return DrawPlan(spec)
     if dtype.is_floating_point:
         working = dtype if dtype in _FULL_SUPPORT else torch.float32
     else:
@@ -96,7 +96,7 @@ def _empty_range() -> SpecError:
     return SpecError("The bounds hold no value. Give the spec low <= high, and no NaN.")
 
 
-class _BoundedPlan(Plan):
+class _BoundedPlan(DrawPlan):
     """What the plans for ``Bounded`` share: they notice when the spec changes."""
 
     regular = True
@@ -203,10 +203,12 @@ class IntegerPlan(_BoundedPlan):
     def __init__(self, spec: Any, low: Tensor, width: Tensor) -> None:
         super().__init__(spec)
         self.working = torch.float64 if self.dtype.itemsize > 2 else torch.float32
-        self.low, self.count = low, (width + 1).to(self.working)
+        self.low, self.count = low, (width + 1).to(self.working) if low.is_cpu else width + 1
 
     def draw(self, shape: Shape, generator: Generator) -> Tensor:
         size = shape + self.size
+        if not self.low.is_cpu:
+            return below(self.count, size, generator).add_(self.low).to(self.dtype)
         u = uniform(size, self.working, self.device, generator)
         return u.mul_(self.count).long().add_(self.low).to(self.dtype)
 

@@ -22,7 +22,7 @@ def rand(spec: TensorSpec, shape: Any = (), *, generator: Generator = None) -> A
 
 
 def sampler(spec: TensorSpec) -> "Sampler":
-    """Plan how to draw from ``spec``, and return ``draw(shape=(), *, generator=None)``.
+    """DrawPlan how to draw from ``spec``, and return ``draw(shape=(), *, generator=None)``.
 
     The sampler follows the spec: a new mask, new bounds or a new entry holds from the next draw.
     """

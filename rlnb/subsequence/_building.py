@@ -52,7 +52,7 @@ def build(
         for name, member in members_of(sequence).items():
             inner = (*place, name)
             if inner in with_kept:
-                # A plain sequence is rebuilt even if whole, to gain the shortcut.
+                # A plain sequence is rebuilt even if whole, to gain the fast path.
                 is_whole = inner not in with_dropped and type(member) is not TensorDictSequential
                 members[name] = member if inner in leaves or is_whole else prune(member, inner)
         return _assemble(sequence, members, outermost=not place)

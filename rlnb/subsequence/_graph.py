@@ -6,7 +6,7 @@ from typing import Any
 from tensordict.nn import TensorDictSequential
 
 from rlnb.subsequence._passes import Flow, Value
-from rlnb.subsequence._selecting import Keys, make_plan
+from rlnb.subsequence._selecting import Keys, choose_steps
 
 
 def subsequence_graph(
@@ -21,7 +21,7 @@ def subsequence_graph(
     A module is the node ``("module", name)``. A key has a node for each time that it is written,
     so the graph has no cycle.
     """
-    plan = make_plan(sequence, in_keys, out_keys)
+    plan = choose_steps(sequence, in_keys, out_keys)
     whole = Flow(plan.flow.steps, None)
     labels: dict[Hashable, str] = {}
     kinds: dict[Hashable, str] = {}

@@ -32,18 +32,18 @@ def select_subsequence(
     Raises:
         ValueError: If a key is unknown, an output cannot be computed, or no module is left.
     """
-    plan = make_plan(sequence, in_keys, out_keys)
-    return build(sequence, plan.flow.steps, plan.kept, plan.asked)
+    chosen = choose_steps(sequence, in_keys, out_keys)
+    return build(sequence, chosen.flow.steps, chosen.kept, chosen.asked)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Selection:
     flow: Flow
     kept: set[int]
     asked: list[NestedKey]
 
 
-def make_plan(sequence: TensorDictSequential, in_keys: Keys, out_keys: Keys) -> Plan:
+def choose_steps(sequence: TensorDictSequential, in_keys: Keys, out_keys: Keys) -> Selection:
     if not isinstance(sequence, TensorDictSequential):
         raise TypeError(
             f"Expected a TensorDictSequential, not {type(sequence).__name__}. Only modules that "
@@ -71,4 +71,4 @@ def make_plan(sequence: TensorDictSequential, in_keys: Keys, out_keys: Keys) -> 
         raise _errors.unreachable(flow, lacking)
     if not kept:
         raise _errors.nothing_to_run(outputs)
-    return Plan(flow, kept, asked or [])
+    return Selection(flow, kept, asked or [])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import (
     InteractionType,
     ProbabilisticTensorDictSequential,
@@ -15,22 +15,26 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from rlnb._internals import subsequence as private
-from rlnb._internals.modules import members_of
-from rlnb.subsequence._running import can_run_directly, run_directly
+from rlnb._internals.modules import members_of, runs_every_member
+from rlnb.networks import call_members, lowers_like
+from rlnb.versions import untried
 
 
+@lowers_like(TensorDictSequential)
 class Subsequence(TensorDictSequential):
-    """A ``TensorDictSequential`` that calls the function inside a plain member directly.
+    """A ``TensorDictSequential`` that calls the layer inside a member without its wrapper.
 
     It caches nothing about its members, so a hook, a weight or a layer may change at any time.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or kwargs or len(args) != 1 or not can_run_directly(self, args[0]):
-            return TensorDictSequential.forward(self, *args, **kwargs)
-        return run_directly(self, args[0])
+        is_simple = len(args) == 1 and type(args[0]) is TensorDict and not kwargs
+        if is_simple and not is_compiling() and not untried() and runs_every_member(self):
+            return call_members(self, args[0])
+        return TensorDictSequential.forward(self, *args, **kwargs)
 
 
+@lowers_like(TensorDictSequential)
 class NetworkSubsequence(Subsequence):
     """A selection from an actor, without its distribution.
 
@@ -47,10 +51,12 @@ class NetworkSubsequence(Subsequence):
             return super().forward(*args, **kwargs)
 
 
+@lowers_like(ProbabilisticTensorDictSequential)
 class ProbabilisticSubsequence(ProbabilisticTensorDictSequential):
     """A selection from a probabilistic sequence that still holds a distribution."""
 
 
+@lowers_like(TensorDictSequential)
 class PolicySubsequence(Subsequence, ProbabilisticTensorDictSequential):
     """A selection from an ordinary sequence, such as an actor-critic, that ends in a distribution.
 

@@ -68,8 +68,17 @@ def test_agrees_with_torch_vmap(mapper, in_dim, out_dim):
     expected = torch.vmap(func, (in_dim, 1, None), (out_dim, -1))(*arguments)
     actual = mapper(func, (in_dim, 1, None), (out_dim, -1))(*arguments)
     assert_same(actual, expected)
-    assert actual[0].names == expected[0].names
-    assert actual[0]["inner"].names == expected[0]["inner"].names
+    names = [name or ("env", "time")[in_dim] for name in expected[0].names]  # tensordict loses one
+    assert actual[0].names == names == actual[0]["inner"].names[:2]
+
+
+def test_the_mapped_dimension_keeps_its_name(mapper):
+    data = sample(3, 4).rename("env", "time")
+    assert mapper(lambda row: row)(data).names == ["env", "time"] == data.names
+    assert mapper(lambda row: TensorDict(x=row["a"].sum()), 1)(data).names == ["time"]
+    assert mapper(lambda row: row.rename("env"))(data).names == [None, "env"]
+    other = sample(3, 4).rename("agent", "time")
+    assert mapper(lambda row, _: row)(data, other).names == [None, "time"]
 
 
 @pytest.mark.parametrize("stack_dim", [None, 0, 1])

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictParams, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictParams
 from torch import nn
 from torchrl import objectives
 from torchrl.objectives.value import GAE, ValueEstimatorBase
 
 from rlnb._internals import losses as internals
+from rlnb._internals.modules import tree_entries
 from tests.losses.builders import build, make_batch
 
 
@@ -47,25 +48,10 @@ def test_select_action_value():
     assert internals.select_action_value("one_hot", one_hot, q, keepdim=True).tolist() == [[1]]
 
 
-def test_the_registries_are_live():
-    norm = nn.BatchNorm1d(1)
-    assert internals.slots_of(norm, "running_mean") is internals.buffers_of(norm)
-    for name in ("weight", "running_mean", "eps"):
-        internals.slots_of(norm, name)[name] = value = torch.ones(1)
-        assert getattr(norm, name) is value
-
-
-def test_what_a_chain_does():
-    plain = TensorDictModule(nn.Tanh(), ["x"], ["y"])
-    assert internals.runs_every_step(TensorDictSequential(plain))
-    for options in ({"partial_tolerant": True}, {"selected_out_keys": ["y"]}, {"inplace": False}):
-        assert not internals.runs_every_step(TensorDictSequential(plain, **options))
-
-
 def test_parameter_trees():
     params = TensorDict.from_module(nn.Sequential(nn.Linear(1, 1)), as_module=True)
-    ((name, layer),) = internals.tree_entries(params)
-    assert name == "0" and dict(internals.tree_entries(layer))["bias"] is params["0", "bias"]
+    ((name, layer),) = tree_entries(params)
+    assert name == "0" and dict(tree_entries(layer))["bias"] is params["0", "bias"]
     copied = internals.copy_params(params, lambda tensor: tensor)
     assert type(copied) is TensorDictParams and copied is not params
     assert [*map(id, copied.parameters())] == [*map(id, params.parameters())]
@@ -107,15 +93,6 @@ def test_casts_and_loads_are_seen():
     parent = nn.Sequential(Watched(1, 1)).double()
     parent.load_state_dict(parent.state_dict())
     assert seen == [torch.float32, torch.float64] and parent[0].bias == 7
-
-
-def test_validates_arguments():
-    assert not internals.validates_arguments()
-    torch.distributions.Distribution.set_default_validate_args(True)
-    try:
-        assert internals.validates_arguments()
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(False)
 
 
 def test_the_helpers_of_an_estimator():

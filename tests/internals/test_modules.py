@@ -4,11 +4,10 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule as Sampler
-from tensordict.nn import ProbabilisticTensorDictSequential, set_skip_existing
+from tensordict.nn import ProbabilisticTensorDictSequential
 from tensordict.nn import TensorDictModule as Mod
 from tensordict.nn import TensorDictSequential as Seq
 from torch import nn
-from torchrl.modules import MLP
 
 from rlnb._internals import modules as private
 
@@ -22,15 +21,13 @@ def test_hooks(kind):
     module = negate()
     with getattr(module, f"register_{kind}_hook")(print):
         assert private.has_hooks(module)
-        assert not private.is_plain_wrapper(module)
+        assert any(private.hooks_of(module))
     if kind != "full_backward":  # torch would refuse the older kind of hook from then on
         with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
-            assert private.has_global_hooks() and private.has_any_hooks(module)
-            assert not private.shortcuts_allowed()
-    assert not private.has_any_hooks(module)
-    assert private.shortcuts_allowed()
+            assert private.has_global_hooks()
+    assert not private.has_hooks(module) and not private.has_global_hooks()
     module.compile(backend="eager")
-    assert private.has_any_hooks(module)
+    assert private.has_hooks(module)
 
 
 def test_a_forward_of_its_own_counts_as_a_hook():
@@ -39,9 +36,44 @@ def test_a_forward_of_its_own_counts_as_a_hook():
     assert private.has_hooks(layer)
 
 
-def test_skip_existing_rules_out_shortcuts():
-    with set_skip_existing(True):
-        assert not private.shortcuts_allowed()
+def test_the_registries_are_live():
+    norm = nn.BatchNorm1d(1)
+    assert private.slots_of(norm, "running_mean") is private.buffers_of(norm)
+    private.set_parameters(norm, dict(private.parameters_of(norm)))
+    for name in ("weight", "running_mean", "eps"):
+        private.slots_of(norm, name)[name] = value = torch.ones(1)
+        assert getattr(norm, name) is value
+
+
+def test_what_a_sequence_does():
+    assert private.runs_every_member(Seq(negate()))
+    for options in ({"partial_tolerant": True}, {"selected_out_keys": ["y"]}, {"inplace": False}):
+        assert not private.runs_every_member(Seq(negate(), **options))
+
+
+def test_what_a_sampler_does():
+    plain = Sampler({"param": "y"}, ["action"])
+    assert private.draws_plainly(plain)
+    assert private.draws_last(ProbabilisticTensorDictSequential(negate(), plain))
+    assert not private.draws_plainly(Sampler({"param": "y"}, ["action"], num_samples=2))
+    torch.distributions.Distribution.set_default_validate_args(True)
+    try:
+        assert private.validates_arguments() and not private.draws_plainly(plain)
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(False)
+
+
+def test_the_order_of_an_rnns_weights():
+    lstm = nn.LSTM(1, 2, num_layers=2, proj_size=1)
+    ours = [getattr(lstm, name) for name in private.flat_weight_names(lstm)]
+    assert [*map(id, ours)] == [id(weight) for layer in lstm.all_weights for weight in layer]
+
+
+def test_in_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), [private.in_backward_pass()]
+    x.register_hook(lambda _: seen.append(private.in_backward_pass()))
+    x.backward()
+    assert seen == [False, True]
 
 
 def test_the_parts_of_a_module():
@@ -63,20 +95,17 @@ def test_the_parts_of_a_module():
         negate(method_kwargs={"out": None}),
         negate(get_kwargs={"as_list": True}),
         Mod(torch.neg, {"input": "x"}, ["y"], out_to_in_map=True),
-        Mod(torch.neg, ["absent"], ["y"]),
     ],
 )
-def test_a_shortcut_that_declines_does_nothing(module):
-    data = TensorDict(x=1)
-    assert not private.shortcut(module, data)
-    assert list(data.keys()) == ["x"]
+def test_a_wrapper_with_options_does_more_than_call_its_layer(module):
+    assert private.layer_in(module) is None and private.layer_in(negate()) is torch.neg
+    assert hasattr(module, "_call_module") and hasattr(module, "_write_to_tensordict")
 
 
-@pytest.mark.parametrize("function", [nn.Identity(), lambda x: (x,), lambda x: {"y": x}])
-def test_a_shortcut_stores_the_result(function):
-    data = TensorDict(x=1)
-    assert private.shortcut(Mod(function, ["x"], ["y"]), data)
-    assert data["y"] is data["x"]
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: {"y": x}])
+def test_a_result_is_stored(wrap):
+    x = torch.ones(1)
+    assert private.store(negate(), TensorDict(), wrap(x))["y"] is x
 
 
 @pytest.mark.parametrize("key", ["x", ("group", "x")])
@@ -88,24 +117,3 @@ def test_writes_are_checked(key):
         private.put(data, key, torch.zeros(3))
     with pytest.raises(RuntimeError, match="lock"):
         private.put(data.lock_(), key, torch.zeros(2))
-
-
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
-def test_an_activation_overwrites_only_what_nobody_else_holds(activation):
-    network = nn.Sequential(activation(), *MLP(3, 2, 3, 4, activation_class=activation))
-    seen, x = [], torch.randn(5, 3)
-    network[3].register_forward_hook(lambda _, __, out: seen.append((out, out.clone())))
-    original, results = x.clone(), []
-    for y in (network(x), private.run_layer(network, x)):
-        results.append((y, torch.autograd.grad(y.square().sum(), list(network.parameters()))))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert torch.equal(x, original)
-    assert len(seen) == 2 and all(torch.equal(*pair) for pair in seen)
-
-
-def test_a_perceptron_runs_without_its_forward_methods(monkeypatch):
-    network, x = MLP(3, 2, num_cells=[4]), torch.randn(5, 3)
-    expected = network(x)
-    for kind in (MLP, nn.Linear, nn.Tanh):
-        monkeypatch.delattr(kind, "forward")
-    assert torch.equal(private.run_layer(network, x), expected)

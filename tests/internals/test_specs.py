@@ -39,10 +39,3 @@ def test_members_and_choices():
     composites = [Composite(a=part) for part in parts]
     assert specs.members_of(torch.stack(composites)) == composites
     assert specs.choices_of(Choice(parts)) == parts
-
-
-def test_the_check_setting_follows_the_environment(monkeypatch):
-    monkeypatch.setenv("CHECK_SPEC_ENCODE", "1")
-    assert specs.check_setting() == "1"
-    monkeypatch.delenv("CHECK_SPEC_ENCODE")
-    assert specs.check_setting() is None

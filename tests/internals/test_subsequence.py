@@ -18,13 +18,6 @@ def negate(reads="x", writes="y", **options):
     return Mod(torch.neg, [reads], [writes], **options)
 
 
-def test_members():
-    module = negate()
-    sequence = Seq(module, module, partial_tolerant=True)
-    assert private.call_member(sequence, module, TensorDict()).is_empty()
-    assert private.call_member(sequence, module, TensorDict(x=1))["y"] == -1
-
-
 def test_declared_keys():
     assert private.declares_keys(WrapModule(print, in_keys=[], out_keys=[]))
     assert not private.declares_keys(WrapModule(print, out_keys=["y"]))

@@ -32,7 +32,7 @@ from torchrl.modules import (
 import rlnb.losses
 
 OBS, ACT, WIDTH = 3, 2, 5
-LEAN = ["SACLoss", "DiscreteSACLoss", "TD3Loss", "DQNLoss"]
+FAST = ["SACLoss", "DiscreteSACLoss", "TD3Loss", "DQNLoss"]
 ALL = [name for name in rlnb.losses.__all__ if name.endswith("Loss")]
 DISCRETE = {"DiscreteSACLoss", "DiscreteIQLLoss", "DQNLoss"}
 
@@ -294,7 +294,7 @@ def counting(owner, name):
         yield calls
 
 
-def is_lean(loss, batch):
+def is_fast(loss, batch):
     """Whether a call gets by without swapping parameters, as TorchRL's own code always does."""
     with counting(TensorDictBase, "to_module") as swaps:
         loss(batch.clone())

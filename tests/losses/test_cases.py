@@ -15,7 +15,7 @@ from torchrl.objectives import utils
 import rlnb
 from tests.losses.builders import (
     ALL,
-    LEAN,
+    FAST,
     Custom,
     Fused,
     assert_agree,
@@ -147,7 +147,7 @@ class TestCopies:
         twin, _ = self.check(loss, duplicate, make_batch(name))
         assert_train_alike(twin, build(objectives, name, body), make_batch(name))
 
-    @pytest.mark.parametrize("name", [*LEAN, "CQLLoss"])
+    @pytest.mark.parametrize("name", [*FAST, "CQLLoss"])
     @pytest.mark.parametrize("body", [LSTMModule, Fused])
     def test_a_recurrent_loss(self, duplicate, name, body):
         self.check(build(rlnb, name, body, body), duplicate, make_batch(name, (2, 4)))

@@ -13,7 +13,7 @@ from torchrl.modules import GRUModule, LSTMModule
 import rlnb
 from tests.losses.builders import (
     ALL,
-    LEAN,
+    FAST,
     Custom,
     Fused,
     Stepped,
@@ -23,7 +23,7 @@ from tests.losses.builders import (
     build,
     counting,
     evaluate,
-    is_lean,
+    is_fast,
     make_batch,
     mlp,
     pair,
@@ -88,9 +88,9 @@ def test_the_conversion_gives_rlnbs_class_and_can_be_repeated(name):
     assert rlnb.non_functional(build(rlnb, name, functional=True)).functional is False
 
 
-@pytest.mark.parametrize("name", LEAN)
-def test_a_converted_loss_takes_the_lean_path(name):
-    assert is_lean(rlnb.non_functional(build(objectives, name)), make_batch(name))
+@pytest.mark.parametrize("name", FAST)
+def test_a_converted_loss_takes_the_fast_path(name):
+    assert is_fast(rlnb.non_functional(build(objectives, name)), make_batch(name))
 
 
 @pytest.mark.parametrize("name", ALL)

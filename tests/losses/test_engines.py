@@ -16,7 +16,7 @@ from torchrl.modules import GRUModule, LSTMModule
 
 import rlnb
 from tests.losses.builders import (
-    LEAN,
+    FAST,
     Custom,
     Fused,
     assert_close,
@@ -45,7 +45,7 @@ class TestCompile:
         torch.compiler.reset()
 
     @pytest.mark.parametrize(
-        ("name", "body"), [*((name, mlp) for name in LEAN), ("DQNLoss", Custom)]
+        ("name", "body"), [*((name, mlp) for name in FAST), ("DQNLoss", Custom)]
     )
     def test_one_graph_serves_every_update(self, name, body):
         compiled, backend = build(rlnb, name, body), CompileCounterWithBackend("eager")
@@ -82,7 +82,7 @@ class TestCompile:
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("name", [*LEAN, "CQLLoss", "REDQLoss"])
+@pytest.mark.parametrize("name", [*FAST, "CQLLoss", "REDQLoss"])
 @pytest.mark.parametrize("body", [LSTMModule, GRUModule, Fused])
 def test_cudnn_after_flatten_parameters(name, body):
     """cuDNN moves an RNN's weights into one buffer. The loss and its targets must follow them."""
@@ -173,7 +173,7 @@ def test_memory_stays_flat(name, body, updates):
     assert tensors_after <= tensors + 10 and objects_after < objects + 100
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_a_checkpoint_resumes_exactly(name, tmp_path):
     def start():
         loss = build(rlnb, name)

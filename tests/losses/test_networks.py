@@ -27,11 +27,11 @@ from torchrl.modules import (
 )
 
 import rlnb
-from rlnb.losses._layers import WEIGHTLESS
+from rlnb.networks._rules import ACTIVATIONS
 from tests.losses.builders import (
     ACT,
     ALL,
-    LEAN,
+    FAST,
     OBS,
     WIDTH,
     Custom,
@@ -41,7 +41,7 @@ from tests.losses.builders import (
     build,
     counting,
     evaluate,
-    is_lean,
+    is_fast,
     layered,
     make_batch,
     mlp,
@@ -49,7 +49,6 @@ from tests.losses.builders import (
     pair,
 )
 
-ACTIVATIONS = sorted(WEIGHTLESS - {nn.Dropout, NormalParamExtractor}, key=str)
 LAYERS = {
     "layer norm": partial(nn.LayerNorm, WIDTH),
     "layer norm without bias": partial(nn.LayerNorm, WIDTH, bias=False),
@@ -79,7 +78,7 @@ def test_each_layer(name, layer):
     assert_train_alike(*pair(name, body, body), make_batch(name, (2, 3)))
 
 
-@pytest.mark.parametrize("name", [*LEAN, "CrossQLoss", "IQLLoss"])
+@pytest.mark.parametrize("name", [*FAST, "CrossQLoss", "IQLLoss"])
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, BatchRenorm1d])
 def test_running_statistics_move_as_in_torchrl(name, norm):
     body = layered(partial(norm, WIDTH))
@@ -178,7 +177,7 @@ def test_each_kind_of_step(step):
 
     ours, theirs = pair("TD3Loss", edit=edit)
     assert_train_alike(ours, theirs, make_batch("TD3Loss"))
-    assert is_lean(ours, make_batch("TD3Loss"))
+    assert is_fast(ours, make_batch("TD3Loss"))
 
 
 @pytest.mark.parametrize("name", ["SACLoss", "IQLLoss"])
@@ -206,7 +205,7 @@ def test_tied_greedy_actions_score_as_in_torchrl():
     assert_agree(*pair("DQNLoss", edit=edit), make_batch("DQNLoss"))
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("where", [nn.Linear, MLP, TensorDictModule])
 def test_a_hook_added_between_calls_is_seen(name, where):
     def double(module, inputs, output):
@@ -287,7 +286,7 @@ class TestCounts:
         assert self.calls(loss, batch, torch, "lstm") == actor_passes + 2 * 2
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("kind", [LSTMModule, GRUModule])
 @pytest.mark.parametrize("states", [False, True])
 @pytest.mark.parametrize("gap", [False, True])
@@ -299,6 +298,6 @@ def test_both_paths_agree_on_recurrent_networks(name, kind, states, gap):
         batch["observation"][1, 3] += 1
     options = {"double_dqn": True} if name == "DQNLoss" else {}
     subclass = type("library", (), {name: type(name, (getattr(rlnb, name),), {})})
-    lean, general = (build(library, name, kind, kind, **options) for library in (rlnb, subclass))
-    assert is_lean(lean, batch) and not is_lean(general, batch)
-    assert_close(evaluate(lean, batch), evaluate(general, batch))
+    fast, general = (build(library, name, kind, kind, **options) for library in (rlnb, subclass))
+    assert is_fast(fast, batch) and not is_fast(general, batch)
+    assert_close(evaluate(fast, batch), evaluate(general, batch))

@@ -1,4 +1,4 @@
-"""The four lean losses remain TorchRL's: each option gives the same numbers, on the lean path."""
+"""The four fast losses remain TorchRL's: each option gives the same numbers, on the fast path."""
 
 import copy
 import inspect
@@ -38,7 +38,7 @@ import rlnb
 from tests.losses.builders import (
     ACT,
     ALL,
-    LEAN,
+    FAST,
     OBS,
     Custom,
     assert_agree,
@@ -48,7 +48,7 @@ from tests.losses.builders import (
     categorical_actor,
     evaluate,
     gaussian_actor,
-    is_lean,
+    is_fast,
     make_batch,
     mlp,
     network,
@@ -63,7 +63,7 @@ SOFT = ["SACLoss", "DiscreteSACLoss"]
 ACTOR_CRITIC = [*SOFT, "TD3Loss"]
 
 OPTIONS = [
-    *((name, {"loss_function": kind}) for name in LEAN for kind in ("l1", "l2", "smooth_l1")),
+    *((name, {"loss_function": kind}) for name in FAST for kind in ("l1", "l2", "smooth_l1")),
     *((name, {"num_qvalue_nets": size}) for name in ACTOR_CRITIC for size in (1, 5)),
     *((name, {"delay_qvalue": False}) for name in ACTOR_CRITIC),
     *((name, {"deactivate_vmap": True}) for name in ACTOR_CRITIC),
@@ -79,13 +79,13 @@ OPTIONS = [
 ]
 
 
-def check(name, batch=None, *, lean=True, prepare=None, **options):
+def check(name, batch=None, *, fast=True, prepare=None, **options):
     ours, theirs = pair(name, **options)
     for loss in (ours, theirs) if prepare else ():
         prepare(loss)
     batch = make_batch(name) if batch is None else batch
     assert_train_alike(ours, theirs, batch)
-    assert is_lean(ours, batch) == lean
+    assert is_fast(ours, batch) == fast
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
@@ -101,7 +101,7 @@ def test_the_signature_is_torchrls_with_functional(name):
 
 
 @given(
-    name=st.sampled_from(LEAN),
+    name=st.sampled_from(FAST),
     shape=st.lists(st.integers(1, 4), min_size=1, max_size=3),
     reduction=st.sampled_from(["mean", "sum", "none"]),
     mask=st.sampled_from([None, ("collector", "mask"), "shifted_valid", "own"]),
@@ -121,7 +121,7 @@ def test_shapes_reductions_masks_and_priority_weights(name, shape, reduction, ma
     if mask == "own":
         ours.loss_mask_key = theirs.loss_mask_key = mask
     assert_agree(ours, theirs, batch)
-    assert is_lean(ours, batch)
+    assert is_fast(ours, batch)
 
 
 @pytest.mark.parametrize("name", SOFT)
@@ -134,7 +134,7 @@ def test_scalars_as_non_tensor_data(name):
     assert_close(*outputs)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -151,7 +151,7 @@ def test_value_estimators(name, kind, options):
     check(name, batch, prepare=lambda loss: loss.make_value_estimator(kind, **options))
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_truncation_bootstraps_and_n_step_returns_discount(name):
     batch = make_batch(name)
     batch["next", "done"][2] = True
@@ -160,7 +160,7 @@ def test_truncation_bootstraps_and_n_step_returns_discount(name):
     check(name, batch.exclude(("next", "terminated")))
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_a_subclass_of_an_estimator_is_called(name):
     class Halved(TD0Estimator):
         def value_estimate(self, *args, **kwargs):
@@ -171,7 +171,7 @@ def test_a_subclass_of_an_estimator_is_called(name):
         loss.make_value_estimator(Halved(gamma=0.9, value_network=default.value_network))
         loss.value_estimator.set_keys(value=default.tensor_keys.value)
 
-    check(name, prepare=prepare, lean=False)
+    check(name, prepare=prepare, fast=False)
 
 
 @pytest.mark.parametrize("name", ACTOR_CRITIC)
@@ -372,16 +372,16 @@ def test_a_multi_agent_network(name, share_params):
 
     batch = make_batch(name, (4, 3))
     batch.batch_size = [4]
-    check(name, batch, critic=body, actor=body, lean=False)
+    check(name, batch, critic=body, actor=body, fast=False)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_double_precision(name):
     batch = make_batch(name).apply(lambda x: x.double() if x.is_floating_point() else x)
     check(name, batch, prepare=lambda loss: loss.double())
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_autocast(name):
     results = []
     for loss in pair(name):
@@ -391,7 +391,7 @@ def test_autocast(name):
     torch.testing.assert_close(*results, atol=0.05, rtol=0.05, check_dtype=False)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_gradients_reach_an_encoder_outside_the_loss(name):
     gradients = []
     for loss in pair(name):
@@ -406,7 +406,7 @@ def test_gradients_reach_an_encoder_outside_the_loss(name):
     assert_close(*gradients)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("updater", [objectives.SoftUpdate, rlnb.SoftUpdate])
 def test_either_librarys_updater(name, updater):
     assert_train_alike(*pair(name), make_batch(name), steps=4, updater=updater)
@@ -433,7 +433,7 @@ def test_each_term_alone(name, method):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("name", [*LEAN, "IQLLoss"])
+@pytest.mark.parametrize("name", [*FAST, "IQLLoss"])
 def test_a_call_with_keywords(name):
     keywords, results = make_batch(name).exclude("is_init", ("next", "is_init")), []
     for loss in pair(name):
@@ -454,7 +454,7 @@ def test_state_dicts_load_both_ways(name):
         assert_agree(source, destination, batch)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_the_batch_gains_the_td_error_and_nothing_else(name):
     batch = make_batch(name)
     before = batch.clone()
@@ -462,7 +462,7 @@ def test_the_batch_gains_the_td_error_and_nothing_else(name):
     assert (batch.exclude("td_error") == before).all() and "td_error" in batch
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_a_locked_batch_is_not_written_to(name):
     batch = make_batch(name).lock_()
     with pytest.raises(RuntimeError, match="locked"):
@@ -480,33 +480,33 @@ def test_an_unreduced_dqn_loss_outlives_the_next_call():
 
 
 class TestGeneralPath:
-    """What the lean path does not cover is never ignored."""
+    """What the fast path does not cover is never ignored."""
 
     @pytest.mark.parametrize("name", SOFT)
     def test_skip_done_states(self, name):
-        check(name, skip_done_states=True, lean=False)
+        check(name, skip_done_states=True, fast=False)
 
     def test_sac_with_a_value_network(self):
-        check("SACLoss", edit=lambda nets: [*nets, ValueOperator(mlp(OBS, 1))], lean=False)
+        check("SACLoss", edit=lambda nets: [*nets, ValueOperator(mlp(OBS, 1))], fast=False)
 
-    @pytest.mark.parametrize("name", LEAN)
+    @pytest.mark.parametrize("name", FAST)
     def test_a_lazy_stack(self, name):
-        check(name, lazy_stack(make_batch(name).unbind(0)), lean=False)
+        check(name, lazy_stack(make_batch(name).unbind(0)), fast=False)
 
-    @pytest.mark.parametrize("name", LEAN)
+    @pytest.mark.parametrize("name", FAST)
     def test_functional_can_be_switched_at_any_time(self, name):
         ours, theirs = pair(name)
         for functional in (True, False, True):
             ours.functional = functional
             assert_agree(ours, theirs, make_batch(name))
-            assert is_lean(ours, make_batch(name)) != functional
+            assert is_fast(ours, make_batch(name)) != functional
 
     def test_a_critic_that_reads_what_the_actor_wrote(self):
         def edit(networks):
             networks[1] = q_critic(inputs={"raw": ACT})
 
         batch = make_batch("TD3Loss").set("raw", torch.ones(6, ACT))
-        check("TD3Loss", batch, edit=edit, lean=False)
+        check("TD3Loss", batch, edit=edit, fast=False)
 
     def test_td3_with_a_goal_at_the_root_alone(self):
         def edit(_):
@@ -514,7 +514,7 @@ class TestGeneralPath:
             return [network("actor", mlp, inputs, ACT, ["action"]), q_critic(inputs=inputs)]
 
         batch = make_batch("TD3Loss").set("goal", torch.randn(6, OBS))
-        check("TD3Loss", batch, edit=edit, lean=False)
+        check("TD3Loss", batch, edit=edit, fast=False)
 
     def test_sac_with_a_composite_action(self):
         def edit(networks):
@@ -527,12 +527,12 @@ class TestGeneralPath:
 
         batch = make_batch("SACLoss")
         batch["action"] = TensorDict({"arm": batch["action"]}, [6])
-        check("SACLoss", batch, edit=edit, target_entropy=-2.0, lean=False)
+        check("SACLoss", batch, edit=edit, target_entropy=-2.0, fast=False)
 
     def test_skip_existing(self):
         batch = make_batch("DiscreteSACLoss").set("action_value", torch.ones(6, ACT))
         with set_skip_existing(True):
-            check("DiscreteSACLoss", batch, lean=False)
+            check("DiscreteSACLoss", batch, fast=False)
 
     @pytest.mark.parametrize("name", ACTOR_CRITIC)
     def test_a_method_replaced_on_the_object(self, name):
@@ -575,7 +575,7 @@ class TestGeneralPath:
 
 
 class TestBadInput:
-    @pytest.mark.parametrize("name", LEAN)
+    @pytest.mark.parametrize("name", FAST)
     @pytest.mark.parametrize("key", ["observation", "action"])
     def test_a_missing_entry_is_named(self, name, key):
         batch = make_batch(name).exclude(key)
@@ -583,12 +583,12 @@ class TestBadInput:
             build(rlnb, name)(batch)
         assert "td_error" not in batch
 
-    @pytest.mark.parametrize("name", LEAN)
+    @pytest.mark.parametrize("name", FAST)
     def test_a_missing_reward_is_named(self, name):
         with pytest.raises(KeyError, match="reward"):
             build(rlnb, name)(make_batch(name).exclude(("next", "reward")))
 
-    @pytest.mark.parametrize("name", LEAN)
+    @pytest.mark.parametrize("name", FAST)
     def test_a_reward_without_its_last_dimension_is_not_broadcast(self, name):
         batch = make_batch(name)
         batch["next", "reward"] = batch["next", "reward"].squeeze(-1)
@@ -623,7 +623,7 @@ class TestBadInput:
             assert isinstance(loss(make_batch("DQNLoss")), TensorDict)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_autocast_agrees_to_its_precision(name):
     outputs = []
     for loss in pair(name):
@@ -633,7 +633,7 @@ def test_autocast_agrees_to_its_precision(name):
     torch.testing.assert_close(*outputs, atol=0.02, rtol=0.02, check_dtype=False)
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_only_the_actors_loss_can_do_without_next(name):
     loss, batch = build(rlnb, name), make_batch(name).exclude("next")
     with pytest.raises(KeyError, match="no 'next'"):

@@ -20,7 +20,7 @@ from rlnb.lessons.losses._workloads import (
     td3,
 )
 from rlnb.losses._discrete_sac import DiscreteSACUpdate
-from rlnb.losses._networks import Network, _member_by_member
+from rlnb.networks import _running
 
 __all__ = [
     "BENCHMARKS",
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 # The parts of rlnb that the lesson shows.
-ENSEMBLE_CALLS = Network.run_ensemble, _member_by_member
+ENSEMBLE_CALLS = (_running,)
 SHARED_PASS = DiscreteSACUpdate.fixed_q
 
 _VMAP, _LOOP = "torchrl vmap", "torchrl loop"

@@ -6,18 +6,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import Bounded
-from torchrl.modules import (
-    MLP,
-    GRUModule,
-    LSTMModule,
-    ProbabilisticActor,
-    QValueActor,
-    TanhNormal,
-    ValueOperator,
-)
+from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, QValueActor, ValueOperator
+
+from rlnb.lessons.networks import mlp, tanh_normal_actor
 
 FEATURES, ACTIONS = 16, 4
 RNN_MODULES = {"LSTM": LSTMModule, "GRU": GRUModule}
@@ -34,19 +28,9 @@ class CustomCritic(nn.Module):
         return self.layers(torch.cat([observation, action], -1))
 
 
-def mlp(inputs: int, outputs: int, width: int, depth: int = 2) -> MLP:
-    return MLP(inputs, outputs, num_cells=[width] * depth, activation_class=nn.ReLU)
-
-
 def sac_networks(width: int, custom: bool = False) -> tuple[nn.Module, nn.Module]:
     """A squashed Gaussian actor and a critic of observation and action."""
-    body = nn.Sequential(mlp(FEATURES, 2 * ACTIONS, width), NormalParamExtractor())
-    actor = ProbabilisticActor(
-        TensorDictModule(body, ["observation"], ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        distribution_class=TanhNormal,
-        spec=Bounded(-1, 1, (ACTIONS,)),
-    )
+    actor = tanh_normal_actor(mlp(FEATURES, 2 * ACTIONS, width), spec=Bounded(-1, 1, (ACTIONS,)))
     critic = CustomCritic(width) if custom else mlp(FEATURES + ACTIONS, 1, width)
     return actor, ValueOperator(critic, in_keys=["observation", "action"])
 

@@ -10,34 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
+from torchrl.modules import GRUModule, LSTMModule
 
-from rlnb._internals.modules import has_any_hooks
-from rlnb._internals.recurrent import flat_weight_names
-from rlnb.losses.recurrent._layout import Layout, Plan
+from rlnb._internals.modules import flat_weight_names
+from rlnb.losses.recurrent._layout import Lanes, Layout
+from rlnb.networks import core_of
 
 RecurrentModule: TypeAlias = LSTMModule | GRUModule
 State = tuple[Tensor, ...]  # (h, c) for an LSTM and (h,) for a GRU
 
 # The sigmoid of this is zero in every floating-point type, and half precision can hold it.
 SHUT = -3e4
-
-
-def core_of(module: RecurrentModule) -> nn.RNNBase:
-    return module.lstm if isinstance(module, LSTMModule) else module.gru
-
-
-def fusable(module: nn.Module) -> bool:
-    """Whether `run_rnn` gives just what calling `module` would."""
-    if type(module) not in (LSTMModule, GRUModule):
-        return False
-    core = core_of(module)
-    return (
-        type(core) in (nn.LSTM, nn.GRU, LSTM, GRU)
-        and module.recurrent_backend in ("pad", "auto")
-        and not (core.bidirectional or (core.dropout and core.num_layers > 1))
-        and not (has_any_hooks(module) or has_any_hooks(core))
-    )
 
 
 def weight_names(module: RecurrentModule) -> list[str]:
@@ -67,6 +50,7 @@ def run_rnn(
             "Give it a tensor of shape [*batch, input_size]."
         )
     _keep_freed_workspaces()
+    weights = weights if x.is_cpu else _in_one_buffer(weights)
     steps = x.reshape(layout.size, -1)
     first = _first_states(core, state, layout)
     if layout.length is not None:
@@ -77,6 +61,19 @@ def run_rnn(
     else:
         y = _packed(core, weights, steps, layout, first)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _in_one_buffer(weights: Sequence[Tensor]) -> list[Tensor]:
+    """cuDNN wants the matrices and then the biases side by side, or it warns and copies them.
+
+    It keeps room for biases even where there are none. Views of stacked weights never lie so.
+    """
+    order = sorted(range(len(weights)), key=lambda index: weights[index].ndim == 1)
+    parts = [weights[index].flatten() for index in order]
+    if weights[order[-1]].ndim == 2:
+        parts.append(weights[0].new_zeros(len(weights) * len(weights[0])))
+    views = dict(zip(order, torch.cat(parts).split([len(part) for part in parts]), strict=False))
+    return [views[index].view(weight.shape) for index, weight in enumerate(weights)]
 
 
 @cache
@@ -108,7 +105,7 @@ def _in_rectangles(
 
 
 def _with_reset_steps(
-    core: nn.RNNBase, weights: Sequence[Tensor], x: Tensor, plan: Plan, state: State
+    core: nn.RNNBase, weights: Sequence[Tensor], x: Tensor, plan: Lanes, state: State
 ) -> Tensor:
     """Reset an LSTM from inside the kernel, so that sequences can follow each other in a lane.
 
@@ -126,7 +123,7 @@ def _with_reset_steps(
 
 
 def _down_stairs(
-    core: nn.RNNBase, weights: Sequence[Tensor], x: Tensor, plan: Plan, state: State
+    core: nn.RNNBase, weights: Sequence[Tensor], x: Tensor, plan: Lanes, state: State
 ) -> Tensor:
     """Run each rectangle from the state that the last one left. `x[-1]` fills the empty cells."""
     cells = x.index_select(0, plan.step_of_cell)
@@ -195,7 +192,7 @@ def _first_states(core: nn.RNNBase, stored: State, layout: Layout) -> State:
     return tuple(first)
 
 
-def _lane_states(core: nn.RNNBase, first: State, plan: Plan, like: Tensor) -> State:
+def _lane_states(core: nn.RNNBase, first: State, plan: Lanes, like: Tensor) -> State:
     if not first:
         return _zeros(core, len(plan.openers), like)
     return tuple(state.index_select(1, plan.openers) for state in first)

@@ -20,7 +20,7 @@ MOST_PLANS = 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class Lanes:
     """Sequences placed in lanes, longest lane first, and the lanes cut in time into rectangles.
 
     The cells of the rectangles are numbered one rectangle after another, time-major.
@@ -34,7 +34,7 @@ class Plan:
 
 
 class Layout:
-    """The sequences of one batch. Plans are made on first use and shared by every network."""
+    """The sequences of one batch. Lanes are planned on first use and shared by every network."""
 
     def __init__(self, starts: np.ndarray, size: int, device: torch.device) -> None:
         self.starts = starts
@@ -43,7 +43,7 @@ class Layout:
         self.lengths = np.append(starts[1:], size) - starts
         # The common length, when the sequences are the rows of a rectangle already.
         self.length = int(self.lengths[0]) if (self.lengths == self.lengths[0]).all() else None
-        self._plans: dict[bytes, Plan] = {}
+        self._plans: dict[bytes, Lanes] = {}
 
     @staticmethod
     def of(is_init: Tensor, steps: int) -> Layout:
@@ -68,7 +68,7 @@ class Layout:
         """For each step, how far into its sequence it is."""
         return np.arange(self.size) - np.repeat(self.starts, self.lengths)
 
-    def plan(self, opens_lane: np.ndarray) -> Plan:
+    def plan(self, opens_lane: np.ndarray) -> Lanes:
         """Arrange the sequences. Those marked in `opens_lane` must come first in their lanes."""
         key = opens_lane.tobytes()
         if key not in self._plans:
@@ -78,7 +78,7 @@ class Layout:
         return self._plans[key]
 
     @cached_property
-    def packing(self) -> tuple[Plan, Tensor]:
+    def packing(self) -> tuple[Lanes, Tensor]:
         """The arrangement of a `PackedSequence`, and its batch sizes: no cell is empty."""
         order = np.argsort(-self.lengths, kind="stable")
         running = len(self) - np.cumsum(np.bincount(self.lengths))[:-1]
@@ -86,14 +86,14 @@ class Layout:
         plan = self._number_cells(blocks, np.argsort(order), np.zeros_like(order))
         return plan, torch.from_numpy(running)
 
-    def _arrange(self, opens_lane: np.ndarray) -> Plan:
+    def _arrange(self, opens_lane: np.ndarray) -> Lanes:
         lane, offset, loads = _fill_lanes(self.lengths, opens_lane)
         order = np.argsort(-loads, kind="stable")
         return self._number_cells(_cut_stairs(loads[order]), np.argsort(order)[lane], offset)
 
     def _number_cells(
         self, blocks: list[tuple[int, int]], lane: np.ndarray, offset: np.ndarray
-    ) -> Plan:
+    ) -> Lanes:
         steps, lanes = np.array(blocks).T
         width = np.repeat(lanes, steps)
         first_cell = np.cumsum(width) - width
@@ -102,7 +102,7 @@ class Layout:
         step_of_cell = np.full(width.sum(), self.size)
         step_of_cell[cell_of_step] = np.arange(self.size)
         openers = np.flatnonzero(offset == 0)
-        return Plan(
+        return Lanes(
             blocks,
             self.index(openers[np.argsort(lane[openers])]),
             self.index(cell_of_step),

@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from rlnb._internals.modules import has_any_hooks
+from rlnb._internals.modules import has_global_hooks, has_hooks
 from rlnb.losses.recurrent._kernels import RecurrentModule
 
 Path = tuple[str, ...]
@@ -40,7 +40,7 @@ class Reader:
     exposed: bool  # whether a module may read the state that it writes
 
     def needs_last_state(self) -> bool:
-        return self.exposed or any(has_any_hooks(module) for module in self.network.modules())
+        return self.exposed or has_global_hooks() or any(map(has_hooks, self.network.modules()))
 
 
 def find_readers(network: nn.Module) -> Iterator[Reader]:

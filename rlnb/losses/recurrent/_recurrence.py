@@ -12,7 +12,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
 from rlnb.losses.recurrent._checks import broken_by
-from rlnb.losses.recurrent._kernels import RecurrentModule, core_of
+from rlnb.losses.recurrent._kernels import RecurrentModule
 from rlnb.losses.recurrent._layout import Layout
 from rlnb.losses.recurrent._readers import (
     Path,
@@ -24,6 +24,7 @@ from rlnb.losses.recurrent._readers import (
 )
 from rlnb.losses.recurrent._sequences import Sequences
 from rlnb.losses.recurrent._session import Session, TakenOver
+from rlnb.networks import core_of
 
 
 class Recurrence:
@@ -45,13 +46,15 @@ class Recurrence:
         return bool(self._readers)
 
     @contextmanager
-    def running(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        """Apply the rules, and the fused kernel, to any code that calls the networks on `batch`.
+    def running(self, batch: TensorDictBase, *, states: bool = True) -> Iterator[TensorDictBase]:
+        """Apply the rules to any code that calls the networks on `batch`.
 
-        It yields `batch` itself, or a shallow copy if `batch` is locked.
+        It yields `batch` itself, or a shallow copy if `batch` is locked. Pass `states=False` if
+        the code never reads the state that a module writes under "next". That is then left out,
+        which keeps the fused kernel across resets.
         """
         with ExitStack() as undo:
-            yield self._open(batch, undo)
+            yield self._open(batch, undo, states)
 
     @torch.compiler.disable
     def sequences(self, batch: TensorDictBase) -> Sequences | None:
@@ -83,7 +86,7 @@ class Recurrence:
         return Sequences(batch, root, stored, unrolls_or_warns)
 
     @torch.compiler.disable
-    def _open(self, batch: TensorDictBase, undo: ExitStack) -> TensorDictBase:
+    def _open(self, batch: TensorDictBase, undo: ExitStack, states: bool) -> TensorDictBase:
         places: dict[RecurrentModule, list[Reader]] = {}
         for reader in self._readers:
             module = reader.module
@@ -97,7 +100,7 @@ class Recurrence:
         session = Session(batch, undo, partial(self._may_unroll, batch))
         self._check_order(batch, Layout.of(batch.get("is_init"), batch.shape[-1]))
         session.mark_batch([module for module in places if _lacks_next_state(batch, module)])
-        session.take_over(places)
+        session.take_over(places, states)
         if locked:
             undo.callback(batch.lock_().unlock_)
         return batch

@@ -18,10 +18,11 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlnb._internals.recurrent import flat_weight_names
-from rlnb.losses.recurrent._kernels import RecurrentModule, State, core_of, fusable, run_rnn
+from rlnb._internals.modules import flat_weight_names
+from rlnb.losses.recurrent._kernels import RecurrentModule, State, run_rnn
 from rlnb.losses.recurrent._layout import Layout
 from rlnb.losses.recurrent._readers import Reader, path_of, state_keys
+from rlnb.networks import core_of, fusable
 
 
 class Session:
@@ -32,7 +33,11 @@ class Session:
     ) -> None:
         self._batch, self._undo, self._unrolls = batch, undo, unrolls
         self._last_state: dict[RecurrentModule, State | None] = {}
+        # A module that writes its state under "next" replaces the one that a later pass over "next"
+        # is to start from. That one is found again by identity, or in a copy by this key.
         self._overwritten: dict[Tensor, Tensor] = {}
+        self._kept = f"_states_{id(self)}"
+        undo.callback(batch.pop, ("next", self._kept), None)
 
     def mark_batch(self, unstored: Iterable[RecurrentModule]) -> None:
         """Bound the "next" sequences by the root's, and put in the placeholders."""
@@ -52,10 +57,10 @@ class Session:
             if has_next:
                 self._lend(("next", key), numbers * starts)
 
-    def take_over(self, places: dict[RecurrentModule, list[Reader]]) -> None:
+    def take_over(self, places: dict[RecurrentModule, list[Reader]], states: bool) -> None:
         """Answer the calls of each module, given its place in each network that holds it."""
         # All are judged first, since a module that has been taken over looks like a hooked one.
-        answers = {module: self._answer(readers) for module, readers in places.items()}
+        answers = {module: self._answer(readers, states) for module, readers in places.items()}
         for module, answer in answers.items():
             own = vars(module)
             if "forward" in own:
@@ -64,9 +69,9 @@ class Session:
                 self._undo.callback(own.pop, "forward")
             own["forward"] = answer
 
-    def _answer(self, readers: list[Reader]) -> TakenOver:
+    def _answer(self, readers: list[Reader], states: bool) -> TakenOver:
         module = readers[0].module
-        exposed = any(reader.needs_last_state() for reader in readers)
+        exposed = states or any(reader.needs_last_state() for reader in readers)
         fused = fusable(module) and not exposed
         return TakenOver(self._forward, readers[0], module.forward, fused, exposed)
 
@@ -95,7 +100,7 @@ class Session:
         if kwargs or len(args) != 1 or not isinstance(args[0], TensorDictBase) or not args[0].ndim:
             return stock(*args, **kwargs)
         tensordict, keys = args[0], state_keys(module)
-        found = (tensordict.get(key, None) for key in keys)
+        found = (tensordict.get((self._kept, key), tensordict.get(key, None)) for key in keys)
         state = tuple(self._overwritten.get(s, s) for s in found if s is not None)
         if any(not s.is_floating_point() for s in state):
             state = self._state_after_first_steps(reader, state[0])
@@ -114,9 +119,11 @@ class Session:
         if module in self._last_state:
             self._last_state[module] = tuple(outputs.get(key) for key in module.out_keys[1:])
         for key in module.out_keys[1:] if exposed else ():
-            # Under "next" this replaces the state that a later pass over "next" is to start from.
             if (old := tensordict.get(key, None)) is not None:
-                self._overwritten[outputs.get(key)] = self._overwritten.get(old, old)
+                self._overwritten[outputs.get(key)] = old = self._overwritten.get(old, old)
+                group, *rest = path_of(key)
+                if group == "next" and (group, self._kept, *rest) not in tensordict:
+                    tensordict.set((group, self._kept, *rest), old)
             tensordict.set(key, outputs.get(key))
         return tensordict.set(module.out_keys[0], outputs.get(module.out_keys[0]))
 

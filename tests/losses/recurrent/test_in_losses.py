@@ -21,7 +21,7 @@ from tests.losses.builders import (
     ACT,
     ALL,
     DISCRETE,
-    LEAN,
+    FAST,
     assert_close,
     build,
     categorical_actor,
@@ -66,7 +66,7 @@ def on_general_path(loss):
 
 
 both_paths = pytest.mark.parametrize(
-    "path", [lambda loss: loss, on_general_path], ids=["lean", "general"]
+    "path", [lambda loss: loss, on_general_path], ids=["fast", "general"]
 )
 
 
@@ -80,7 +80,7 @@ def test_every_loss_matches_replaying_each_episode(name, critic, actor):
 
 @both_paths
 @pytest.mark.parametrize("is_init", [WHOLE, RAGGED.flatten(0, 1)], ids=["whole", "flat"])
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_both_paths_match_replaying_each_episode(name, is_init, path):
     batch = batch_for(name, is_init)
     options = {"double_dqn": True} if name == "DQNLoss" else {}
@@ -240,7 +240,7 @@ def test_a_critic_whose_rnn_reads_the_action_gets_one_warning(name, path):
 
 
 @both_paths
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", FAST)
 def test_shuffled_transitions_get_one_warning(name, path):
     loss = path(build(rlnb, name, LSTMModule))
     batch = batch_for(name, torch.rand(40, 1) < 0.1)

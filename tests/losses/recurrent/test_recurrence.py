@@ -33,14 +33,18 @@ def _recurrent_mode():
         yield
 
 
-def general(net, batch, recurrence=None):
+def general(net, batch, recurrence=None, states=True):
     """As DQNLoss does it: the root pass writes into the batch that the next pass reads."""
-    with (recurrence or Recurrence([net])).running(batch) as marked:
+    with (recurrence or Recurrence([net])).running(batch, states=states) as marked:
         scratch = net(marked.copy())
         return [scratch["value"], net(scratch["next"].copy())["value"]]
 
 
-def lean(net, batch, recurrence=None):
+def fused(net, batch, recurrence=None):
+    return general(net, batch, recurrence, states=False)
+
+
+def fast(net, batch, recurrence=None):
     encoder, module, head = net
     weights = [module.get_parameter(name) for name in weight_names(module)]
 
@@ -93,7 +97,7 @@ def test_both_paths_match_acting_step_by_step(kind, shape, resets, stored, seed)
     if stored:
         store_states(net, batch)
     expected = step_by_step(net, batch, "value")
-    for path in (general, lean):
+    for path in (general, fused, fast):
         actual = path(net, batch)
         assert_close(actual, expected)
         if not stored:
@@ -144,14 +148,14 @@ def test_a_state_stored_only_at_the_root_is_unrolled_from():
     assert_close(general(net, batch), step_by_step(net, batch, "value"))
 
 
-@pytest.mark.parametrize("path", [general, lean])
+@pytest.mark.parametrize("path", [general, fast])
 def test_a_state_left_under_next_by_an_earlier_call_is_not_trusted(path):
     net, batch = network(), batch_of(RAGGED)
     expected = step_by_step(net, batch, "value")
     assert_close(path(net, net(batch)), expected)
 
 
-@pytest.mark.parametrize("path", [general, lean])
+@pytest.mark.parametrize("path", [general, fast])
 def test_a_reset_marked_under_next_starts_from_zero(path):
     net, batch = network(), batch_of(marks("x..x."))
     batch["next", "is_init"] = marks("..x..")
@@ -177,6 +181,19 @@ def test_locked_and_lazy_batches(prepare):
     assert_close(general(net, prepare(batch)), expected)
 
 
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_the_state_that_a_module_writes_can_be_read(cell):
+    net, batch = network(cell), batch_of(RAGGED)
+    expected, keys = net(batch.copy()), set(batch.keys(True))
+    with Recurrence([net]).running(batch):
+        net(batch)
+        for key in net[1].out_keys[1:]:
+            assert_close(batch[key], expected[key])
+        following = net(batch["next"].clone())["value"]  # which still starts from o₀
+    assert_close(following, step_by_step(net, batch, "value")[1])
+    assert {key for key in batch.keys(True) if key[0] == "next"} <= keys
+
+
 def test_batch_and_modules_are_put_back_after_an_error():
     net, batch = network(), batch_of(RAGGED)
     before, recurrence = dict(batch.items(True, True)), Recurrence([net])
@@ -194,7 +211,7 @@ def test_outside_recurrent_mode_nothing_changes():
         assert_close(general(net, batch)[0], net(batch.copy())["value"])
 
 
-@pytest.mark.parametrize("path", [general, lean])
+@pytest.mark.parametrize("path", [fused, fast])
 def test_the_layout_is_planned_once_for_all_networks(path, monkeypatch):
     plans, arrange = [], Layout._arrange
     monkeypatch.setattr(Layout, "_arrange", lambda *args: plans.append(1) or arrange(*args))
@@ -204,7 +221,7 @@ def test_the_layout_is_planned_once_for_all_networks(path, monkeypatch):
     assert len(plans) == 1
 
 
-@pytest.mark.parametrize("path", [general, lean])
+@pytest.mark.parametrize("path", [general, fast])
 def test_training_can_follow_a_call_in_inference_mode(path):
     _layout._layout_of.cache_clear()
     net, batch = network(), batch_of(RAGGED)
@@ -229,7 +246,7 @@ def test_an_rnn_that_reads_the_action_gets_one_warning():
     assert_close(values[0], net(batch["next"].copy().set("is_init", RAGGED))["value"])
 
 
-@pytest.mark.parametrize("path", [general, lean])
+@pytest.mark.parametrize("path", [general, fast])
 def test_shuffled_transitions_get_one_warning(path):
     net, batch = network(), batch_of(torch.rand(64, 1) < 0.1)
     recurrence = Recurrence([net])
@@ -253,7 +270,7 @@ def test_an_n_step_batch_is_not_taken_for_a_shuffled_one():
     net, batch = network(), batch_of(RAGGED)
     batch["next", "observation"] = batch["next", "observation"].roll(-2, 1)
     batch["steps_to_next_obs"] = torch.full((3, 6), 3)
-    assert_close(lean(net, batch), general(net, batch))
+    assert_close(fast(net, batch), general(net, batch))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -1,0 +1,182 @@
+"""The fast path: binding one call of a TorchRL loss to the formulas, if it is understood."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict.nn import dispatch, set_interaction_type
+from torch import Tensor
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimator
+
+from rlnb._internals.containers import entries_of, find, new_like
+from rlnb._internals.losses import VMAP_ATTRIBUTES, reduce_loss, weighting_keys
+from rlnb.losses._base import derived_class
+from rlnb.losses._estimators import NonFunctionalEstimator
+from rlnb.losses._formulas import td_target
+from rlnb.losses._loss import COUNTERPARTS
+from rlnb.losses._terminal_steps import finite_where_terminated
+from rlnb.losses.recurrent import History
+from rlnb.networks import Program, Values, Weights, obstacle_everywhere, replaced_methods
+
+# For each estimator that is understood, converted or not, TorchRL's own class.
+_ESTIMATORS = {kind: kind for kind in (TD0Estimator, TD1Estimator, TDLambdaEstimator)}
+_ESTIMATORS |= {derived_class(NonFunctionalEstimator, kind): kind for kind in _ESTIMATORS}
+
+
+class GeneralPath(Exception):
+    """This call is for TorchRL's own code. It is raised before anything has been computed."""
+
+
+def require(condition: object, reason: str, detail: Any = None) -> None:
+    """`reason` is a key of the table in `_explaining`, which has the words."""
+    if not condition:
+        raise GeneralPath(reason, detail)
+
+
+class Update:
+    """One call of a loss. A subclass has a method for each of TorchRL's that it stands in for."""
+
+    history: History | None = None
+
+    def __init__(self, loss: Any, value_network: Any = None) -> None:
+        """Lowers the networks. `read` then takes the batch. Each may raise `GeneralPath`."""
+        require((everywhere := obstacle_everywhere()) is None, everywhere or "")
+        require(not loss.uses_vmap, "functional")
+        require(type(loss) in COUNTERPARTS.values(), "subclass", loss)
+        own = vars(loss)
+        replaced = [*replaced_methods(loss), *(name for name in VMAP_ATTRIBUTES if name in own)]
+        require(not replaced, "replaced", replaced)
+        require(loss.vmap_randomness != "same", "same randomness")
+        self.loss, self.keys, self.estimator = loss, loss.tensor_keys, loss.value_estimator
+        require(isinstance(self.keys.action, (str, tuple)), "composite action")
+        self.action_key = unravel_key(self.keys.action)
+        require(type(self.estimator) in _ESTIMATORS, "estimator", self.estimator)
+        require(self.estimator.value_network is value_network, "estimator", self.estimator)
+        require(not (replaced := [*replaced_methods(self.estimator)]), "replaced", replaced)
+        self.programs: dict[str, Program] = {}
+
+    def use(self, **programs: Program) -> None:
+        """Takes the networks, under the names that the loss has for them."""
+        self.programs = programs
+        if self.loss.recurrence:
+            require(not any(each.opaque for each in programs.values()), "recurrent", programs)
+        if "actor_network" in programs:  # TorchRL lets a critic read what the actor has written
+            written = programs["actor_network"].module.out_keys
+            reads = programs["qvalue_network"].module.in_keys
+            shared = [key for key in reads if key in written and key != self.action_key]
+            require(not shared, "dependent critic", shared)
+
+    def read(self, batch: TensorDictBase) -> "Update":
+        require(type(batch) is TensorDict, "batch", batch)
+        self.root, self.next = batch, entries_of(batch).get("next")
+        require(type(self.next) is TensorDict, "no next" if self.next is None else "batch", batch)
+        if recurrence := self.loss.recurrence:
+            recurrence.action_key = self.action_key
+            require((sequences := recurrence.sequences(batch)) is not None, "sequences")
+            self.history = History(sequences, batch, self.action_key)
+        if recurrence or any(program.opaque for program in self.programs.values()):
+            # Such a network may carry a NaN from one step to another.
+            reads = [key for program in self.programs.values() for key in program.reads]
+            if finite := finite_where_terminated(self.next, reads, self.keys):
+                self.next = self.next.copy().update(finite)
+        return self
+
+    @classmethod
+    def before(cls, general: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """A loss's method that tries this class's method `name` first, and then `general`."""
+
+        def attempt(loss: Any, batch: TensorDictBase) -> Any:
+            try:
+                update = cls(loss).read(batch)
+            except GeneralPath as refusal:
+                if refusal.args[0] == "no next" and name != "actor_loss":
+                    raise KeyError(
+                        f"The batch has {list(batch.keys())} but no 'next'. Pass whole "
+                        "transitions, as a collector yields them."
+                    ) from None
+                return NotImplemented
+            if all(program.repeatable for program in update.programs.values()):
+                return getattr(update, name)()
+            # TorchRL's losses set these modes, which no other network reads.
+            with set_interaction_type(loss.deterministic_sampling_mode), set_recurrent_mode(True):
+                return getattr(update, name)()
+
+        # Where episodes end decides every shape, so there would be only scraps to compile.
+        uncompiled = torch.compiler.disable(attempt)
+
+        @wraps(general)
+        def method(self: Any, tensordict: TensorDictBase) -> Any:
+            skips = torch.compiler.is_compiling() and bool(self.recurrence)
+            result = (uncompiled if skips else attempt)(self, tensordict)
+            return general(self, tensordict) if result is NotImplemented else result
+
+        # tensordict's `dispatch` leaves this mark on a method that also takes keywords.
+        return dispatch(method) if hasattr(general, "__signature__") else method
+
+    def now(self, program: Program, weights: Weights, action: Tensor | None = None) -> Any:
+        """A network's outputs on the current steps, for the stored action or the given one."""
+        program = program if self.history is None else self.history.now(program)
+        return self._run(program, self._with_action(self.root, action), weights)
+
+    def after(self, program: Program, weights: Weights, action: Tensor | None = None) -> Any:
+        """Its outputs on the following steps."""
+        data = self._with_action(self.next, action)
+        if self.history is None or not program.recurrent:
+            return self._run(program, data, weights)
+        run = partial(self._run, weights=weights)
+        return self.history.after(program, data, run, self._is_ensemble(program))
+
+    def both(self, program: Program, weights: Weights) -> tuple[Values, Values] | None:
+        """`now` and `after` from one pass over a recurrent network, if that gives the same."""
+        return self.history and self.history.both(program, weights, self.next)
+
+    def returns(self, next_value: Tensor) -> Tensor:
+        """The target for each step, from the value [*batch, 1] of the state that follows it."""
+        estimator, kind = self.estimator, _ESTIMATORS[type(self.estimator)]
+        keys, gamma = estimator.tensor_keys, estimator.gamma
+        reward, terminated = find(self.next, keys.reward), find(self.next, keys.terminated)
+        if reward is None:
+            raise KeyError(
+                f"The batch lacks {('next', keys.reward)}. Add it, or rename it with set_keys."
+            )
+        terminated = find(self.next, keys.done) if terminated is None else terminated
+        if type(terminated) is Tensor and terminated.shape == next_value.shape:
+            if (
+                kind is TD0Estimator
+                and not estimator.average_rewards
+                and find(self.root, keys.steps_to_next_obs) is None
+                and reward.shape == next_value.shape
+                and reward.dtype == next_value.dtype == gamma.dtype
+                and terminated.dtype is torch.bool
+            ):
+                return td_target(reward, terminated, gamma, next_value).squeeze(-1)
+            next_value = next_value.masked_fill(terminated.bool(), 0)
+        # An estimator that normalises rewards writes them back.
+        batch = self.root.copy() if estimator.average_rewards else self.root
+        return kind.value_estimate(estimator, batch, next_value=next_value).squeeze(-1)
+
+    def reduce(self, values: Tensor) -> Tensor:
+        """Applies the loss's reduction, with the masks and priority weights in the batch."""
+        loss, batch = self.loss, self.root
+        if loss.reduction == "mean" and all(find(batch, k) is None for k in weighting_keys(loss)):
+            return values.mean()
+        return reduce_loss(loss, values, batch)
+
+    def _is_ensemble(self, program: Program) -> bool:
+        return program.owner is vars(self.loss).get("qvalue_network")
+
+    def _run(self, program: Program, data: Any, weights: Weights) -> Any:
+        if not self._is_ensemble(program):
+            return program(weights, data)
+        loss = self.loss
+        return program.ensemble(weights, loss.num_qvalue_nets, data, loop=loss.deactivate_vmap)
+
+    def _with_action(self, data: TensorDict, action: Tensor | None) -> TensorDict:
+        if action is None:
+            return data
+        if isinstance(self.action_key, str):
+            return new_like(data, {**entries_of(data), self.action_key: action})
+        return data.copy().set(self.action_key, action)
