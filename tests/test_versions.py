@@ -1,0 +1,80 @@
+"""On a TorchRL that rlnb has not been tried with, it runs TorchRL's own code."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl import envs, objectives
+from torchrl.data import OneHot
+from torchrl.objectives.value import GAE
+
+import rlnb
+from rlnb import versions
+from rlnb.explaining import Reason
+from tests.losses.builders import FAST, assert_agree, build, counting, make_batch, pair
+
+# A later release, in which the private names that rlnb uses outside of objects have gone.
+LATER = """
+import re, sys, warnings
+import tensordict.nn, torchrl.collectors, torchrl.envs, torchrl.modules, torchrl.objectives
+torchrl.__version__ = "0.99.0"
+for name, module in list(sys.modules.items()):
+    if re.fullmatch(r"(torchrl|tensordict)(\\.[a-z]\\w*)*", name):
+        for key in [key for key in vars(module) if re.match("_[A-Za-z]", key)]:
+            if key.startswith(("_select_action", "_vmap_func", "_BatchedUninit", "_make_compat")):
+                delattr(module, key)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import rlnb
+    from rlnb import *
+print(*(warning.message for warning in caught if "rlnb" in str(warning.message)), sep="\\n")
+"""
+
+
+def test_the_import_works_and_warns_once():
+    child = subprocess.run([sys.executable, "-c", LATER], capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    (message,) = child.stdout.splitlines()
+    assert message.startswith("torchrl 0.99.0") and 'pip install "torchrl==0.15.*"' in message
+
+
+def test_the_installed_releases_are_tried():
+    assert versions.untried() is None
+
+
+@pytest.fixture
+def reason(monkeypatch):
+    monkeypatch.setattr(versions, "_UNTRIED", Reason("torchrl 9", "It is new."))
+    return versions.untried()
+
+
+@pytest.mark.parametrize("name", [*FAST, "IQLLoss"])
+def test_losses(reason, name):
+    ours, theirs = pair(name)
+    for loss in (ours, rlnb.non_functional(build(objectives, name))):
+        with counting(TensorDictBase, "to_module") as swaps:
+            assert_agree(loss, theirs, make_batch(name))
+        assert loss.functional and rlnb.explain(loss).reasons == (reason,)
+        assert len(swaps) % 2 == 0 and swaps  # each library swapped as often
+        assert name == "DQNLoss" or any(key.startswith("_vmap_q") for key in vars(loss))
+    assert type(rlnb.non_functional(GAE(gamma=0.9, lmbda=0.9, value_network=None))) is GAE
+
+
+def test_the_small_techniques(reason):
+    spec, data = OneHot(3), TensorDict(x=torch.ones(2), next={"x": torch.zeros(2)}, batch_size=[2])
+    layer = TensorDictModule(torch.neg, ["x"], ["y"])
+    selection = rlnb.select_subsequence(TensorDictSequential(layer))
+    for owner, method, call in [
+        (OneHot, "rand", lambda: rlnb.rand(spec)),
+        (OneHot, "to_categorical", lambda: rlnb.to_categorical(spec, spec.rand())),
+        (envs, "step_mdp", lambda: rlnb.step_mdp(data)),
+        (torch, "vmap", lambda: rlnb.vmap(layer)(data)),
+        (TensorDictModule, "_call_module", lambda: selection(data.copy())),
+    ]:
+        with counting(owner, method) as calls:
+            call()
+        assert len(calls) == 1, method
+    assert rlnb.explain(selection).reasons == (reason,)
