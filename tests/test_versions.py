@@ -24,7 +24,7 @@ torchrl.__version__ = "0.99.0"
 for name, module in list(sys.modules.items()):
     if re.fullmatch(r"(torchrl|tensordict)(\\.[a-z]\\w*)*", name):
         for key in [key for key in vars(module) if re.match("_[A-Za-z]", key)]:
-            if key.startswith(("_select_action", "_vmap_func", "_BatchedUninit", "_make_compat")):
+            if key.startswith(("_select_action", "_vmap_func", "_BatchedUninit")):
                 delattr(module, key)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")

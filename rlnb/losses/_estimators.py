@@ -51,9 +51,11 @@ class NonFunctionalEstimator(NonFunctional, ValuePair):
         if params is None and program.opaque and self._maps_both_at_once():
             # vmap would call the network once, so what state it has, such as a spectral norm's,
             # is the same for both and moves once. The second call gets a copy of it.
+            lowered = [layer for step in program.steps for layer in step.layers]
             next_weights = {
                 layer: {name: buffer.clone() for name, buffer in layer.named_buffers(recurse=False)}
                 for layer in module.modules()
+                if layer not in lowered
             }
         value = self._value(program, weights, root, key)
         next_value = self._value(program, next_weights, following, key)

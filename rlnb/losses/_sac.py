@@ -80,8 +80,8 @@ class SoftActorCritic(Update):
 
 class SACUpdate(SoftActorCritic):
     def __init__(self, loss: Any) -> None:
-        super().__init__(loss, loss.tensor_keys.state_action_value)
         require("value_network" not in vars(loss), "value_network")
+        super().__init__(loss, loss.tensor_keys.state_action_value)
 
     def forward(self) -> TensorDict:
         return self.all_terms(self.qvalue_v2_loss)

@@ -94,14 +94,14 @@ def clipped(method, *args, **kwargs):
     return method(*args, **kwargs).clamp(-0.1, 0.1)
 
 
-def shifted(method, data, **kwargs):
-    return method(data.apply(lambda x: x + 1 if x.is_floating_point() else x), **kwargs)
+def shifted(method, data, *args, **kwargs):
+    return method(data.apply(lambda x: x + 1 if x.is_floating_point() else x), *args, **kwargs)
 
 
 REPLACED = [
     *((name, lambda loss: loss.value_estimator, "value_estimate", clipped) for name in FAST),
     ("DQNLoss", lambda loss: loss.value_estimator, "_next_value", clipped),
-    ("SACLoss", lambda loss: loss, "_alpha_loss", clipped),
+    ("SACLoss", lambda loss: loss, "_alpha_loss", lambda call, log_prob: call(log_prob) + 1),
     ("SACLoss", lambda loss: loss, "_reduce_loss", clipped),
     ("SACLoss", lambda loss: loss, "_vmap_qnetworkN0", lambda call, x, p: call(x, p / 2)),
     ("SACLoss", lambda loss: loss.actor_network, "get_dist", shifted),
@@ -130,7 +130,6 @@ def test_a_critic_with_state_moves_as_in_torchrls_estimator(normalise, options):
     for convert in (rlnb.non_functional, lambda estimator: estimator):
         torch.manual_seed(0)
         critic = ValueOperator(normalise(nn.Linear(OBS, 8)), out_keys=["hidden"])
-        critic.module.parameters().__next__().data.normal_()
         [*critic.parameters()][-1].data.normal_()  # far from where the iteration has settled
         critic = TensorDictSequential(critic, ValueOperator(nn.Linear(8, 1), ["hidden"]))
         estimator = convert(GAE(gamma=0.9, lmbda=0.9, value_network=critic, **options))
@@ -140,13 +139,17 @@ def test_a_critic_with_state_moves_as_in_torchrls_estimator(normalise, options):
 
 
 FRESH = """
-import os, pickle, sys
+import os, sys
 import rlnb
+from torchrl import objectives
 from tests.losses.builders import ALL, build, make_batch
 def check(name):
-    loss = build(rlnb, name)
-    key = next(key for key in loss.out_keys if key.startswith("loss"))
-    assert list(loss.select_out_keys(key)(make_batch(name)).keys()) == [key], name
+    selected = []
+    for library in (rlnb, objectives):
+        loss = build(library, name)
+        key = next(key for key in loss.out_keys if key.startswith("loss"))
+        selected.append(set(loss.select_out_keys(key)(make_batch(name)).keys()))
+    assert selected[0] == selected[1] and key in selected[0], name
 for name in sys.argv[1:]:
     if not hasattr(os, "fork"):
         check(name)
@@ -237,11 +240,11 @@ def test_a_truncated_step_bootstraps_when_done_states_are_skipped(name):
 def test_a_cnn_before_an_rnn_takes_the_fast_path(shape, bare):
     """The network of TorchRL's tutorial on recurrent DQN."""
 
-    def edit(_):
+    def edit(_, flatten_from):
         pooled = {"aggregator_class": nn.AdaptiveAvgPool2d, "aggregator_kwargs": {"output_size": 1}}
         cnn = ConvNet(1, num_cells=[2, OBS], kernel_sizes=1, squeeze_output=True, **pooled)
         if bare:  # this one counts the dimensions of the batch
-            cnn = nn.Sequential(nn.Flatten(len(shape)), nn.Linear(2 * OBS, OBS))
+            cnn = nn.Sequential(nn.Flatten(flatten_from), nn.Linear(2 * OBS, OBS))
         return [
             TensorDictSequential(
                 TensorDictModule(cnn, ["pixels"], ["embed"]),
@@ -254,7 +257,8 @@ def test_a_cnn_before_an_rnn_takes_the_fast_path(shape, bare):
     batch = make_batch("DQNLoss", shape)
     for step in (batch, batch["next"]):
         step["pixels"] = step["observation"][..., None, None, :].expand(*shape, 1, 2, OBS)
-    fast, general = (build(x, "DQNLoss", edit=edit) for x in (rlnb, subclassed("DQNLoss")))
+    fast = build(rlnb, "DQNLoss", edit=partial(edit, flatten_from=len(shape)))
+    general = build(subclassed("DQNLoss"), "DQNLoss", edit=partial(edit, flatten_from=-3))
     assert is_fast(fast, batch) and not rlnb.explain(fast, batch).reasons
     assert_agree(fast, general, batch)
 

@@ -104,6 +104,7 @@ POLICIES = {
 
 def assert_same_call(caller, policy, shape=(), seed=0):
     data, results = TensorDict(observation=torch.randn(*shape, 3), batch_size=shape), []
+    data["other"] = -data["observation"]
     for call in (caller, policy):
         torch.manual_seed(seed)
         results.append([call(data.copy()).to_dict(), torch.rand(1)])
@@ -134,7 +135,7 @@ EDITS = {
     "a new weight": lambda p: setattr(body_of(p)[0], "bias", nn.Parameter(torch.ones(4))),
     "a new class": lambda p: parametrizations.spectral_norm(body_of(p)[0]).eval(),
     "a forward": lambda p: setattr(body_of(p)[1], "forward", torch.sin),
-    "a key": lambda p: setattr(p[-1], "out_keys", ["other"]),
+    "a key": lambda p: setattr(p[0], "in_keys", ["other"]),
     "a method": lambda p: setattr(p[-1], "get_dist", normal(low=3.0, high=4.0)[-1].get_dist),
     "an option": lambda p: p[-1].distribution_kwargs.update(high=5.0),
 }
