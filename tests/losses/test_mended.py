@@ -162,7 +162,8 @@ for name in sys.argv[1:]:
 
 
 def test_select_out_keys_before_torchrls_class_has_been_built(request):
-    command = [sys.executable, "-c", FRESH, *ALL]
+    names = [name for name in ALL if name != "TransitiveQLoss"]  # which declares no out_keys
+    command = [sys.executable, "-c", FRESH, *names]
     child = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
     assert child.returncode == 0, child.stderr
 
