@@ -107,14 +107,20 @@ class Update:
         # Where episodes end decides every shape, so there would be only scraps to compile.
         uncompiled = torch.compiler.disable(attempt)
 
-        @wraps(general)
-        def method(self: Any, tensordict: TensorDictBase) -> Any:
+        def on_batch(self: Any, tensordict: TensorDictBase) -> Any:
             skips = torch.compiler.is_compiling() and bool(self.recurrence)
             result = (uncompiled if skips else attempt)(self, tensordict)
             return general(self, tensordict) if result is NotImplemented else result
 
         # tensordict's `dispatch` leaves this mark on a method that also takes keywords.
-        return dispatch(method) if hasattr(general, "__signature__") else method
+        on_keywords = dispatch(on_batch) if hasattr(general, "__signature__") else on_batch
+
+        @wraps(general)
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            is_simple = len(args) == 1 and type(args[0]) is TensorDict
+            return (on_batch if is_simple else on_keywords)(self, *args, **kwargs)
+
+        return method
 
     def now(self, program: Program, weights: Weights, action: Tensor | None = None) -> Any:
         """A network's outputs on the current steps, for the stored action or the given one."""

@@ -36,8 +36,8 @@ def broken_by(batch: TensorDictBase, layout: Layout, inputs: Iterable[Path]) -> 
 def _changes_within_a_sequence(ids: object, layout: Layout) -> bool:
     if not isinstance(ids, Tensor) or ids.numel() != layout.size:
         return False
-    flat = ids.cpu().numpy().reshape(-1)
-    return bool((flat != np.repeat(flat[layout.starts], layout.lengths)).any())
+    flat = ids.reshape(-1)
+    return not torch.equal(flat, flat[_openers(layout).to(flat.device)])
 
 
 def _mostly_jumps(ending: object, beginning: object, batch_dims: int, layout: Layout) -> bool:
@@ -52,7 +52,13 @@ def _mostly_jumps(ending: object, beginning: object, batch_dims: int, layout: La
     if torch.equal(ended, began):
         return False
     differs = (ended != began) & ~ended.isnan()  # NaN stands for an observation that was not kept
-    return 2 * int(differs.reshape(len(later), -1).any(1).sum()) > len(later)
+    return bool(2 * differs.reshape(len(later), -1).any(1).sum() > len(later))
+
+
+@lru_cache(maxsize=1)
+def _openers(layout: Layout) -> Tensor:
+    """For each step, the first step of its sequence."""
+    return layout.index(np.repeat(layout.starts, layout.lengths))
 
 
 @lru_cache(maxsize=1)

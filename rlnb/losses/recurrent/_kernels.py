@@ -202,5 +202,5 @@ def _has_state(first: State, sequences: int) -> np.ndarray:
     """Which sequences start from a state that a reset step would not give them."""
     found = np.zeros(sequences, bool)
     for state in first:
-        found |= state.requires_grad or (state != 0).numpy().any((0, 2))
+        found |= state.requires_grad or (state != 0).any(2).any(0).numpy()
     return found
