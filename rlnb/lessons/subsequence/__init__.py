@@ -1,6 +1,6 @@
 """Lesson 04, sub-sequences."""
 
-from rlnb._internals.modules import is_plain_wrapper, shortcut
+from rlnb._internals.modules import layer_in
 from rlnb.lessons.subsequence._exercises import (
     EXERCISES,
     live_exercise,
@@ -16,8 +16,11 @@ from rlnb.lessons.subsequence._workloads import (
     random_model,
     selecting,
 )
+from rlnb.networks import call_members, run_step
 from rlnb.subsequence._passes import needed_steps
-from rlnb.subsequence._running import run_directly
+
+# The names that older copies of the lesson use.
+is_plain_wrapper, shortcut, run_directly = layer_in, run_step, call_members
 
 __all__ = [
     "BENCHMARKS",
@@ -25,12 +28,14 @@ __all__ = [
     "candidates",
     "chain",
     "is_plain_wrapper",
+    "layer_in",
     "live_exercise",
     "memory",
     "needed_steps",
     "random_model",
     "rerun_exercise",
     "run_directly",
+    "run_step",
     "selecting",
     "shortcut",
     "speed_exercise",

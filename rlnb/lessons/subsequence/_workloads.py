@@ -9,8 +9,8 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
-from rlnb._internals.modules import run_layer
 from rlnb.lab import Benchmark
+from rlnb.networks import function_of
 from rlnb.subsequence import select_subsequence
 
 Device = torch.device | str
@@ -41,7 +41,7 @@ def candidates(
         "naive whole model": partial(call, model),
         "torchrl": partial(call, model.select_subsequence(out_keys=[key])),
         "rlnb": partial(call, select_subsequence(model, out_keys=[key])),
-        "floor arithmetic": partial(run_layer, layers, x),
+        "floor arithmetic": partial(function_of(layers), x),
     }
 
 
