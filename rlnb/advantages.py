@@ -14,7 +14,9 @@ from torch import Tensor
 from torchrl.objectives import value as torchrl_value
 
 from rlnb._internals.advantages import gae_methods_with
+from rlnb.explaining import Explanation, Reason, explain
 from rlnb.losses import non_functional
+from rlnb.versions import untried
 
 __all__ = ["GAE"]
 
@@ -108,10 +110,21 @@ class GAE(torchrl_value.GAE):
     so fused and recurrent critics need no `deactivate_vmap`.
     """
 
-    forward, value_estimate = gae_methods_with(_as_loop, _as_vectorized)
+    if not untried():  # another release may call its recursion in another way
+        forward, value_estimate = gae_methods_with(_as_loop, _as_vectorized)
 
     @wraps(torchrl_value.GAE.__init__, assigned=())  # so that help() lists TorchRL's arguments
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         if self.value_network is not None:
             non_functional(self)
+
+
+@explain.register(torchrl_value.GAE)
+def _explain_gae(gae: Any, *_: Any) -> Explanation:
+    name, reason = type(gae).__name__, untried()
+    if reason is None and not isinstance(gae, GAE):
+        plain = not isinstance(gae, torchrl_value.MultiAgentGAE)
+        cure = "Use rlnb.GAE, with the same arguments." if plain else ""
+        reason = Reason(name, "It has TorchRL's own recursion.", cure)
+    return Explanation(name, reason is None, () if reason is None else (reason,))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -242,6 +243,20 @@ def test_torch_compile_traces_the_scan():
     compiled = torch.compile(ours, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     assert_agree(compiled, theirs, steps(2, 256))
     assert 0 < sum(len(graph.graph.nodes) for graph in graphs) < 256
+
+
+def test_explain_tells_the_two_classes_apart():
+    ours, theirs = map(rlnb.explain, both(mlp_critic()))
+    assert ours.fast and not theirs.fast and "rlnb.GAE" in theirs.reasons[0].cure
+
+
+def test_an_untried_torchrl_runs_its_own_code(monkeypatch):
+    reason = rlnb.explaining.Reason("torchrl 9", "It is new.")
+    monkeypatch.setattr("rlnb.versions._UNTRIED", reason)
+    monkeypatch.setattr(rlnb.explain, "register", lambda _: lambda function: function)
+    untried = runpy.run_path(rlnb.advantages.__file__)["GAE"]
+    assert untried.forward is GAE.forward and untried.value_estimate is GAE.value_estimate
+    assert rlnb.explain(both()[0]).reasons == (reason,)
 
 
 def test_bad_input_is_named_and_nothing_is_written():

@@ -9,20 +9,19 @@ import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase, GymEnv
 from torchrl.modules import (
-    MLP,
     EGreedyModule,
     ProbabilisticActor,
     QValueActor,
-    TanhNormal,
     ValueOperator,
 )
 from torchrl.objectives import ClipPPOLoss, DQNLoss, LossModule, SACLoss
 
 from rlnb.lessons import cue_recall
+from rlnb.lessons.networks import mlp, tanh_normal_actor
 
 EPSILON_END, EPSILON_FRAMES = 0.1, 3000
 FIRST_ALPHA = 0.3
@@ -84,10 +83,6 @@ def epsilon(frames: int) -> float:
     return max(EPSILON_END, 1 - (1 - EPSILON_END) * frames / EPSILON_FRAMES)
 
 
-def mlp(inputs: int, outputs: int, width: int) -> MLP:
-    return MLP(inputs, outputs, num_cells=[width, width], activation_class=nn.ReLU)
-
-
 def build_dqn(task: Task) -> Parts:
     env = GymEnv("CartPole-v1", categorical_action_encoding=True)
     actor = QValueActor(mlp(4, 2, task.width), in_keys=["observation"], spec=env.action_spec)
@@ -98,13 +93,8 @@ def build_dqn(task: Task) -> Parts:
 
 def build_sac(task: Task) -> Parts:
     env = GymEnv("Pendulum-v1")
-    network = nn.Sequential(mlp(3, 2, task.width), NormalParamExtractor())
-    actor = ProbabilisticActor(
-        TensorDictModule(network, ["observation"], ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        spec=env.action_spec,
-        distribution_class=TanhNormal,
-        distribution_kwargs={"low": -2.0, "high": 2.0},
+    actor = tanh_normal_actor(
+        mlp(3, 2, task.width), spec=env.action_spec, distribution_kwargs={"low": -2.0, "high": 2.0}
     )
     critic = TensorDictModule(
         mlp(4, 1, task.width), ["observation", "action"], ["state_action_value"]
