@@ -21,7 +21,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
     """TorchRL's ``PrioritizedSampler``, with no compiled code.
 
     Row ``i`` is drawn in proportion to ``p[i] = (priority[i] + eps) ** alpha``. Its importance
-    weight is ``(p[i] / min(p)) ** -beta``. The priorities are kept on the host, in float64.
+    weight is ``(p[i] / min(p)) ** -beta``. The priorities are kept on the host, and summed in
+    float64.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +87,7 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         if not len(rows):
             return
         count = int(rows.max()) + 1
-        self._check_capacity(count, storage)
+        self._make_room(count, storage)
         self._rows_in_use = max(self._rows_in_use, count)
         if self._max_priority_within_buffer:
             given = torch.tensor(priorities, dtype=self.dtype)
@@ -95,24 +96,32 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
             self._set_priorities(rows, priorities)
 
     def _set_priorities(self, rows: np.ndarray, priorities: np.ndarray) -> None:
+        values = (priorities + self._eps) ** self._alpha
         best, highest = priorities.argmax(), self._max_priority[0]
+        if values[best] > torch.finfo(self.dtype).max:
+            raise ValueError(
+                f"priority {priorities[best]} to the power alpha is too large for {self.dtype}. "
+                "Clip the priorities. They are unchanged."
+            )
         if highest is None or priorities[best] > float(highest):
             value = torch.tensor(priorities[best], dtype=self.dtype)
             self._max_priority = value, torch.tensor(rows[best])
-        values = (priorities + self._eps) ** self._alpha
+        if self.dtype is torch.float32:  # TorchRL's leaves have that precision
+            values = values.astype(np.float32)
         self._sum_tree.set(rows, values)
         self._min_tree.set(rows, values)
 
-    def _check_capacity(self, count: int, storage: Any) -> None:
-        if count > self._max_capacity:
-            if storage is None or storage.ndim == 1 or count > storage.max_size:
-                raise IndexError(
-                    f"Row {count - 1} is beyond the sampler's max_capacity, {self._max_capacity}. "
-                    "Build the sampler with the storage's max_size, and pass rows of a sample."
-                )
-            # A storage of several dimensions has rounded its size up.
-            self._max_capacity = storage.max_size
-            self._adopt_trees(self._sum_tree, self._min_tree)
+    def _make_room(self, count: int, storage: Any) -> None:
+        """Grow with a storage that is larger than `max_capacity`, as one with lanes may be."""
+        if count <= self._max_capacity:
+            return
+        if storage is None or count > len(storage):
+            raise IndexError(
+                f"Row {count - 1} is beyond the sampler's max_capacity, {self._max_capacity}. "
+                'Pass the rows that extend returned, or the entry "index" of a sample.'
+            )
+        self._max_capacity = min(max(count, 2 * self._max_capacity), storage.max_size)
+        self._adopt_trees(self._sum_tree, self._min_tree)
 
     def _adopt_trees(self, sums: Any, minima: Any) -> None:
         """Take the leaves of another sampler's trees, which may be TorchRL's, or of arrays."""

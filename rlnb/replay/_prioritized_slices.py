@@ -75,10 +75,10 @@ class PrioritizedSliceSampler(samplers.PrioritizedSliceSampler, SliceSampler, Pr
         return super()._find_signals(storage)
 
     def _starts(self, ring: Ring, length: int) -> Starts:
+        self._make_room(len(ring.storage), ring.storage)
         starts, strict = self._index, self.strict_length
         fits = starts is not None and (starts.length, starts.strict) == (length, strict)
         if not (fits and starts.is_current(self._sum_tree)):
-            self._check_capacity(len(ring.storage), ring.storage)
             starts = self._index = Starts(ring, self._sum_tree, length, strict)
         starts.catch_up()
         return starts

@@ -30,7 +30,8 @@ class _SegmentTree(Tree):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, torch.Tensor):
             return torch.as_tensor(self.levels[0][index.numpy()], dtype=self.dtype)
-        return self.levels[0][index]
+        values = self.levels[0][index]
+        return values if values.ndim else float(values)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         self.set(np.asarray(index).reshape(-1), as_array(values).reshape(-1))

@@ -19,6 +19,8 @@ from rlnb.replay._rows import TENSORS
 
 Slices = tuple[tuple[torch.Tensor, ...], dict[Any, Any]]
 
+MOST_QUEUES = 4
+
 
 class _Dispatching(SamplerMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -98,23 +100,26 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         if self._ring is not None:
             self._ring.follow_write(index)
 
-    def _episodes(self, ring: Ring, length: int) -> np.ndarray:
-        shortest = length if self.strict_length else 1
-        if self._index is None or self._index.shortest != shortest:
-            self._index = Episodes(ring, shortest)
-        return self._index.catch_up()
+    def _episodes(self, ring: Ring, shortest: int) -> np.ndarray:
+        """There is one queue for each length in use, since the batch size may set the length."""
+        if self._index is None or (shortest not in self._index and len(self._index) >= MOST_QUEUES):
+            self._index = {}
+        if shortest not in self._index:
+            self._index[shortest] = Episodes(ring, shortest)
+        return self._index[shortest].catch_up()
 
     def can_sample(self, storage: Any, batch_size: int) -> bool:
         if (ring := self._current_ring(storage)) is None:
             return super().can_sample(storage, batch_size)
-        return self._episodes(ring, self._adjusted_batch_size(batch_size)[0]).size > 0
+        length, _ = self._adjusted_batch_size(batch_size)
+        return self._episodes(ring, length if self.strict_length else 1).size > 0
 
     def sample(self, storage: Any, batch_size: int) -> Slices:
         if (ring := self._current_ring(storage)) is None:
             return super().sample(storage, batch_size)
         batch_size *= self._batch_size_multiplier or 1
         length, count = self._adjusted_batch_size(batch_size)
-        episodes = self._episodes(ring, length)
+        episodes = self._episodes(ring, length if self.strict_length else 1)
         if not episodes.size:
             raise too_short(length)
         draw = {"generator": self._rng, "device": ring.signals[0].device}
@@ -123,7 +128,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         row_0 = episodes[LAST].searchsorted((ring.now - 1) // ring.capacity * ring.capacity)
         first, last, lanes = episodes.take(chosen + row_0, axis=1, mode="wrap")
         first = np.maximum(first, ring.oldest)
-        if any(self.span) or self._pads():
+        if any(self.span) or self._pads(ring, episodes.shape[1], length):
             slices = self._padded_or_spanning(ring, first, last, lanes, length)
         else:
             lengths = length if self.strict_length else np.minimum(last - first + 1, length)
@@ -133,8 +138,11 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         self._warn_if_short_batch(slices[0], batch_size)
         return slices
 
-    def _pads(self) -> bool:
-        return not self.strict_length and (self.pad_output or self.output_layout == "batch_time")
+    def _pads(self, ring: Ring, episodes: int, length: int) -> bool:
+        if self.strict_length or self.output_layout == "batch_time":
+            return not self.strict_length
+        # TorchRL pads, and adds the mask, only while some episode in the buffer is short.
+        return self.pad_output and self._episodes(ring, length).shape[1] < episodes
 
     def _slices(self, ring: Ring, first: np.ndarray, lanes: np.ndarray, lengths: Any) -> Slices:
         """The rows of slices that start at the steps `first`, and the flags at their borders."""
@@ -173,11 +181,11 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
             lengths=sizes,
             start_idx=torch.from_numpy(starts).to(device),
             stop_idx=None,
-            seq_length=sizes.clamp_max(length) if self._pads() else length,
+            seq_length=length if self.strict_length else sizes.clamp_max(length),
             num_slices=len(first),
             storage_length=ring.capacity,
             traj_idx=torch.arange(len(first), device=device),
-            target_seq_length=length if self._pads() else None,
+            target_seq_length=None if self.strict_length else length,
             storage=Flags(stored_in(ring.storage)),
         )
 

@@ -106,6 +106,8 @@ def test_other_mistakes_are_named():
         buffer.update_priority(10, 1.0)
     with pytest.raises(RuntimeError, match="3 priorities for 4 rows"):
         buffer.update_priority(rows, torch.ones(3))
+    with pytest.raises(ValueError, match="too large for torch.float32"):
+        buffer.update_priority(0, 1e300)
     buffer.update_priority(0, 0.0)
     with pytest.raises(RuntimeError, match="Set eps above 0"):
         buffer.sample(1)
@@ -166,6 +168,15 @@ def test_a_storage_that_rounds_its_size_up_is_followed():
     buffer = getattr(rlnb, NAME)(alpha=1, beta=1, storage=LazyTensorStorage(10, ndim=2))
     buffer.extend(steps(12).reshape(3, 4))
     assert_frequencies(buffer.sample(2_000)["time"], [1] * 12)
+
+
+def test_a_sampler_grows_with_a_storage_that_is_larger():
+    buffer = rlnb.ReplayBuffer(
+        storage=LazyTensorStorage(50), sampler=rlnb.PrioritizedSampler(3, 1, 1)
+    )
+    for rows in torch.arange(20).split(2):
+        buffer.update_priority(buffer.extend(rows), rows + 1.0)
+    assert_frequencies(buffer.sample(5_000), range(1, 21))
 
 
 def test_rows_that_a_writer_keeps_out_get_no_priority():

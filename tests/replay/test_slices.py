@@ -68,8 +68,6 @@ def assert_same_sample(expected, actual, size=12):
     assert actual.can_sample(size)
     wanted, batch = expected.sample(size), actual.sample(size)
     assert_close(batch.pop("priority_weight", None), wanted.pop("priority_weight", None))
-    if ("collector", "mask") in batch and ("collector", "mask") not in wanted:
-        assert batch.pop(("collector", "mask")).all()  # TorchRL's is absent if no episode is short
     assert_same(batch, wanted)
     return batch
 
