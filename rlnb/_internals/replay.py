@@ -9,22 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import tensordict.nn.utils
 import torch
+import torchrl
 from tensordict import is_tensor_collection
-from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torch.utils._pytree import tree_map
-from torchrl._extension import EXTENSION_WARNING
-from torchrl.data.replay_buffers.samplers.base import _SamplerMeta as SamplerMeta
-from torchrl.data.replay_buffers.storages.utils import _collate_id
+from torchrl.data.replay_buffers import storages
 from torchrl.data.replay_buffers.writers import RoundRobinWriter
 
 __all__ = [
-    "SamplerMeta",
     "batches_left",
     "cursor_of",
+    "generator_of",
     "has_generations",
     "has_transforms",
-    "keep_batch",
+    "is_default_collate",
     "keeps_highest_priority",
     "length_of",
     "name_dimensions",
@@ -40,7 +39,14 @@ __all__ = [
     "writers_of",
 ]
 
-keep_batch = _collate_id  # the default collate_fn of a tensor storage
+
+def is_default_collate(function: Any) -> bool:
+    """Whether this is the ``collate_fn`` of a tensor storage, which returns its argument."""
+    return function is storages._collate_id
+
+
+def generator_of(storage: Any) -> torch.Generator | None:
+    return storage._rng
 
 
 def stored_in(storage: Any) -> Any:
@@ -102,7 +108,10 @@ def has_transforms(compose: Any) -> bool:
 def transform_sample(transform: Any, batch: Any) -> Any:
     """Call a buffer's transforms as TorchRL does: on an unlocked batch, which may be a tensor."""
     has_keys = is_tensor_collection(batch)
-    with batch.unlock_() if has_keys else nullcontext(), _set_dispatch_td_nn_modules(has_keys):
+    with (
+        batch.unlock_() if has_keys else nullcontext(),
+        tensordict.nn.utils._set_dispatch_td_nn_modules(has_keys),
+    ):
         return transform(batch)
 
 
@@ -139,7 +148,7 @@ def without_extension_warning() -> Iterator[None]:
     """TorchRL's constructor logs that prioritized replay cannot work. On rlnb's trees it can."""
 
     def is_other(record: logging.LogRecord) -> bool:
-        return record.msg != EXTENSION_WARNING
+        return record.msg != torchrl._extension.EXTENSION_WARNING
 
     logger = logging.getLogger("torchrl")
     logger.addFilter(is_other)

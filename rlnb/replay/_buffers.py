@@ -1,23 +1,22 @@
-"""TorchRL's replay buffers, with short ways from `sample`, `extend` and `add` to the rows."""
+"""TorchRL's replay buffer, with short ways from `sample`, `extend` and `add` to the rows."""
 
 from concurrent.futures import Future
-from contextlib import nullcontext
+from math import inf
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensorclass
-from tensordict.utils import expand_as_right
+from tensordict import TensorDict, TensorDictBase
 from torch.compiler import is_compiling
 from torchrl import data as torchrl
 from torchrl.data.replay_buffers.samplers import RandomSampler
 from torchrl.data.replay_buffers.writers import TensorDictRoundRobinWriter
 
-from rlnb._internals.containers import batch_size_of, device_of, entries_of, is_locked, new_like
 from rlnb._internals.replay import (
     batches_left,
     cursor_of,
+    generator_of,
     has_transforms,
-    keep_batch,
+    is_default_collate,
     length_of,
     name_dimensions,
     record_write,
@@ -26,10 +25,11 @@ from rlnb._internals.replay import (
     tree_map,
 )
 from rlnb.explaining import Reason
-from rlnb.replay._arrays import as_array
-from rlnb.replay._checks import check_priorities, check_shapes
+from rlnb.replay._checks import check_shapes
+from rlnb.replay._entries import put
 from rlnb.replay._paths import STORAGES, sampler_obstacle, storage_obstacle, writer_obstacle
 from rlnb.replay._rows import TENSORS, gather, write
+from rlnb.versions import untried
 
 Sample = tuple[Any, dict[Any, Any]]
 
@@ -45,10 +45,12 @@ class ReplayBuffer(torchrl.ReplayBuffer):
     ``rlnb.explain(buffer)`` names whatever runs on TorchRL's code instead.
     """
 
-    _prefetches_in_line: bool | None = None  # decided at the first sample
+    _has_small_batches: bool | None = None  # measured on the first sample that is prefetched
 
     def _obstacle(self) -> Reason | None:
         """What keeps both reads and writes off the fast path."""
+        if reason := untried():
+            return reason
         if not self._initialized:
             return Reason("delayed_init", "the buffer is not built yet.", "Write to it first.")
         if self.shared:
@@ -95,10 +97,11 @@ class ReplayBuffer(torchrl.ReplayBuffer):
 
     def _next_sample(self, size: int) -> Sample:
         batch, info = self._prefetched(size) if self._prefetch else self._sample(size)
-        rows = info["index"]
+        index = info["index"]
+        rows = torch.as_tensor(index[0] if type(index) is tuple else index)
         with self._readiness_condition:
             self._sample_call_count_value += 1
-            self._sampled_item_count_value += (rows[0] if type(rows) is tuple else rows).numel()
+            self._sampled_item_count_value += rows.numel()
         return batch, info
 
     def _prefetched(self, size: int) -> Sample:
@@ -106,10 +109,9 @@ class ReplayBuffer(torchrl.ReplayBuffer):
         with self._futures_lock:
             queue = self._prefetch_queue
             sample = queue.popleft().result() if queue else self._sample(size)
-            if self._prefetches_in_line is None:
-                self._prefetches_in_line = self._is_cheap(sample[0])
+            in_line = self._is_cheap(sample[0])
             while len(queue) < min(self._prefetch_cap, batches_left(self._sampler)):
-                if self._prefetches_in_line:
+                if in_line:
                     done: Future[Sample] = Future()
                     done.set_result(self._sample(size))
                     queue.append(done)
@@ -118,12 +120,15 @@ class ReplayBuffer(torchrl.ReplayBuffer):
         return sample
 
     def _is_cheap(self, batch: Any) -> bool:
-        """Whether a batch is small, and made by no code that a thread could run meanwhile."""
-        if self._collate_fn is not keep_batch or has_transforms(self._transform):
+        """Whether a thread would gain nothing: no disk to wait for, and little to copy or run."""
+        if type(self._storage) is torchrl.LazyMemmapStorage or has_transforms(self._transform):
             return False
-        if type(batch) is TensorDict:
-            return batch.bytes() < SMALL_BATCH_BYTES
-        return type(batch) in TENSORS and batch.nbytes < SMALL_BATCH_BYTES
+        if not is_default_collate(self._collate_fn):
+            return False
+        if self._has_small_batches is None:
+            size = batch.bytes() if type(batch) is TensorDict else getattr(batch, "nbytes", inf)
+            self._has_small_batches = size < SMALL_BATCH_BYTES
+        return self._has_small_batches
 
     def _sample(self, batch_size: int) -> Sample:
         return self._gather_sample(batch_size) or super()._sample(batch_size)
@@ -134,8 +139,8 @@ class ReplayBuffer(torchrl.ReplayBuffer):
         storage, sampler = self._storage, self._sampler
         with self._replay_lock:
             if type(sampler) is RandomSampler and (length := length_of(storage)):
-                size, device = (batch_size,), storage.device
-                index, info = torch.randint(length, size, generator=self._rng, device=device), {}
+                size, device, generator = (batch_size,), storage.device, generator_of(storage)
+                index, info = torch.randint(length, size, generator=generator, device=device), {}
             else:
                 index, info = sampler.sample(storage, batch_size)
             info["index"] = index
@@ -185,10 +190,9 @@ class ReplayBuffer(torchrl.ReplayBuffer):
             if batch_dims:
                 rows = torch.arange(first, first + count, device=data.device or _CPU)
             if type(writer) is TensorDictRoundRobinWriter:
-                _put(data, "index", rows if batch_dims else torch.tensor(rows, device=data.device))
-            if not write(
-                stored_in(storage), data, slice(first, first + count) if batch_dims else first
-            ):
+                put(data, "index", rows if batch_dims else torch.tensor(rows, device=data.device))
+            where = slice(first, first + count) if batch_dims else first
+            if not write(stored_in(storage), data, where):
                 return None
             record_write(writer, storage, rows, first, count)
             (self._sampler.extend if batch_dims else self._sampler.add)(rows)
@@ -197,88 +201,9 @@ class ReplayBuffer(torchrl.ReplayBuffer):
         return rows
 
     def _check_shapes(self, data: Any, batch_dim: int | None) -> None:
-        if is_compiling() or type(self._storage) not in STORAGES:
+        if is_compiling() or untried() or type(self._storage) not in STORAGES:
             return
-        if self._is_tensordict and isinstance(data, TensorDictBase) and "index" in data.keys():  # noqa: SIM118
+        numbered = isinstance(self._writer, TensorDictRoundRobinWriter)
+        if numbered and isinstance(data, TensorDictBase) and "index" in data:
             data = data.exclude("index")  # the writer replaces it
         check_shapes(stored_in(self._storage), data, batch_dim)
-
-
-class TensorDictReplayBuffer(torchrl.TensorDictReplayBuffer, ReplayBuffer):
-    """TorchRL's ``TensorDictReplayBuffer``, on the fast path of `rlnb.ReplayBuffer`."""
-
-    def sample(
-        self,
-        batch_size: int | None = None,
-        return_info: bool = False,
-        include_info: bool | None = None,
-        **wait: Any,
-    ) -> Any:
-        size = self._size_for_fast_sample(batch_size)
-        if size is None or wait or include_info is not None:
-            return super().sample(batch_size, return_info, include_info, **wait)
-        batch, info = self._next_sample(size)
-        if isinstance(batch, TensorDictBase):
-            _attach(batch, info, self._storage.device)
-        elif not is_tensorclass(batch):
-            raise RuntimeError("Cannot include info in non-tensordict data")
-        return (batch, self._on_storage_device(info)) if return_info else batch
-
-    def _sample(self, batch_size: int) -> Sample:
-        return self._gather_sample(batch_size) or super()._sample(batch_size)
-
-    def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
-        if self._is_plain(tensordicts):
-            return self._extend(new_like(tensordicts, entries_of(tensordicts).copy()))
-        if update_priority is not False:
-            self._check_priorities(tensordicts)
-        return super().extend(tensordicts, update_priority=update_priority)
-
-    def add(self, data: Any) -> int:
-        if self._is_plain(data) and not isinstance(self._sampler, torchrl.PrioritizedSampler):
-            return self._add(new_like(data, entries_of(data).copy()))
-        self._check_priorities(data)
-        return super().add(data)
-
-    def _is_plain(self, data: Any) -> bool:
-        """Whether `data` has only to be written: no transform sees it, and it has no priority."""
-        if type(data) is not TensorDict or is_compiling() or not self._initialized:
-            return False
-        key = self.priority_key
-        has_priority = key in entries_of(data) if type(key) is str else key in data
-        return not has_priority and not has_transforms(self._transform)
-
-    def _check_priorities(self, data: Any) -> None:
-        """TorchRL sets the priorities of new rows after it has written them, which is too late."""
-        if is_compiling() or not isinstance(data, TensorDictBase):
-            return
-        if isinstance(self.sampler, torchrl.PrioritizedSampler):
-            priorities = data.get(self.priority_key, None)
-            if priorities is not None:
-                check_priorities(as_array(priorities), f"The entry {self.priority_key!r}")
-
-
-def _attach(batch: Any, info: dict[Any, Any], device: torch.device | None) -> None:
-    """Put what the sampler says about a batch into it: the row numbers, weights and so on."""
-    with batch.unlock_() if batch.is_locked else nullcontext():
-        for key, value in info.items():
-            if type(value) is tuple:
-                value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
-            _put(batch, key, value if device is None else value.to(device))
-
-
-def _put(batch: Any, key: Any, value: torch.Tensor) -> None:
-    """`batch.set`, without its checks where one look shows that the value fits."""
-    if type(key) is tuple and len(key) == 2 and type(batch) is TensorDict:
-        group = entries_of(batch).get(key[0])
-        if type(group) is TensorDict and batch_size_of(group) == batch_size_of(batch):
-            batch, key = group, key[1]
-    plain = type(key) is str and type(batch) is TensorDict and not is_locked(batch)
-    if (
-        plain
-        and batch_size_of(batch) == value.shape[:1]
-        and device_of(batch) in (None, value.device)
-    ):
-        entries_of(batch)[key] = value
-    else:
-        batch.set(key, expand_as_right(value, batch) if value.ndim < batch.ndim else value)

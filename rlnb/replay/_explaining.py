@@ -13,6 +13,7 @@ from rlnb.explaining import Explanation, Reason, explain
 from rlnb.replay._buffers import ReplayBuffer
 from rlnb.replay._rows import TENSORS
 from rlnb.replay._slices import SliceSampler
+from rlnb.versions import untried
 
 _BUFFERS = (
     torchrl.TensorDictPrioritizedReplayBuffer,
@@ -25,6 +26,8 @@ _SAMPLERS = (samplers.PrioritizedSliceSampler, samplers.SliceSampler)
 @explain.register(torchrl.ReplayBuffer)
 def _explain_buffer(buffer: Any, data: Any = None) -> Explanation:
     subject = f"This {type(buffer).__name__}"
+    if reason := untried():
+        return Explanation(subject, False, (reason,))
     if isinstance(buffer, ReplayBuffer):
         reads, writes = [buffer.read_obstacle()], [buffer.write_obstacle()]
         if writes == [None] and (stored := stored_in(buffer.storage)) is not None:

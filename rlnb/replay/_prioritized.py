@@ -14,6 +14,7 @@ from rlnb.replay._checks import check_priorities
 from rlnb.replay._paths import known_sampler
 from rlnb.replay._segment_trees import MinSegmentTree, SumSegmentTree
 from rlnb.replay._trees import SumTree
+from rlnb.versions import untried
 
 
 @known_sampler
@@ -41,6 +42,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         """TorchRL moves its trees to the storage's device here. These stay on the host."""
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
+        if untried():  # TorchRL's own code then runs, on rlnb's trees
+            return super().sample(storage, batch_size)
         rows, weights = self._draw(self._sum_tree, batch_size, self._lowest_value(storage))
         info = {"priority_weight": torch.from_numpy(weights).to(self.dtype)}
         if storage.ndim > 1:
@@ -71,7 +74,7 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         else:
             fractions = as_array(torch.rand(count, generator=self._rng, device=self._rng.device))
         rows = tree.find(fractions)
-        return rows, (tree.levels[0][rows] / lowest) ** -self._beta
+        return rows, (tree.levels[0][rows] / lowest) ** -float(self._beta)
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Set the priorities of the rows `index`. Where a row comes twice, the last one counts."""
@@ -89,14 +92,14 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         count = int(rows.max()) + 1
         self._make_room(count, storage)
         self._rows_in_use = max(self._rows_in_use, count)
-        if self._max_priority_within_buffer:
+        if untried() or self._max_priority_within_buffer:
             given = torch.tensor(priorities, dtype=self.dtype)
             super().update_priority(torch.from_numpy(rows), given, storage=storage)
         else:
             self._set_priorities(rows, priorities)
 
     def _set_priorities(self, rows: np.ndarray, priorities: np.ndarray) -> None:
-        values = (priorities + self._eps) ** self._alpha
+        values = (priorities + float(self._eps)) ** float(self._alpha)  # they may be tensors
         best, highest = priorities.argmax(), self._max_priority[0]
         if values[best] > torch.finfo(self.dtype).max:
             raise ValueError(
@@ -141,6 +144,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
 
     def dumps(self, path: str | Path) -> None:
         """Write TorchRL's files, each in one call where TorchRL takes one for each row."""
+        if untried():
+            return super().dumps(path)
         path = Path(path)
         path.mkdir(exist_ok=True)
         self._sum_tree.levels[0][: self._max_capacity].tofile(path / "sumtree.memmap")
@@ -151,6 +156,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         (path / "sampler_metadata.json").write_text(json.dumps(metadata | extras))
 
     def loads(self, path: str | Path) -> None:
+        if untried():
+            return super().loads(path)
         path = Path(path)
         state = json.loads((path / "sampler_metadata.json").read_text())
         if state["_max_capacity"] < self._max_capacity:

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch.compiler import is_compiling
 from torchrl.data.replay_buffers import samplers
 
-from rlnb._internals.replay import SamplerMeta, restore_write_position, stored_in
+from rlnb._internals.replay import restore_write_position, stored_in
 from rlnb.explaining import Reason
 from rlnb.replay._arrays import from_numpy, to_numpy
 from rlnb.replay._episodes import LAST, Episodes
@@ -16,13 +16,14 @@ from rlnb.replay._flags import Flags, column_of
 from rlnb.replay._paths import SAMPLERS, STORAGES, known_sampler
 from rlnb.replay._ring import Ring
 from rlnb.replay._rows import TENSORS
+from rlnb.versions import untried
 
 Slices = tuple[tuple[torch.Tensor, ...], dict[Any, Any]]
 
 MOST_QUEUES = 4
 
 
-class _Dispatching(SamplerMeta):
+class _Dispatching(type(samplers.Sampler)):  # type: ignore[misc]
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         # TorchRL grants these two options to its own class alone.
         if cls is SliceSampler and (
@@ -51,6 +52,8 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
 
     def _find_signals(self, storage: Any) -> list[torch.Tensor] | Reason:
         """The columns in which TorchRL would look for the ends of episodes."""
+        if reason := untried():
+            return reason
         if type(self) not in SAMPLERS:
             return Reason("sampler", "a subclass may find episodes in its own way.")
         if "static-stop-and-length" in self._cache:
@@ -81,7 +84,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
 
     def _current_ring(self, storage: Any) -> Ring | None:
         """The ring of `storage`, or None for the general path. A new ring has no index yet."""
-        if self._was_loaded:
+        if self._was_loaded and not untried():
             restore_write_position(self, storage)
             self._was_loaded = False
         if is_compiling() or isinstance(signals := self._find_signals(storage), Reason):

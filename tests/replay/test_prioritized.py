@@ -45,7 +45,7 @@ def test_it_needs_no_compiled_code_and_does_not_say_that_it_does(monkeypatch):
 
 
 @pytest.mark.parametrize("library", [rlnb, torchrl.data])
-@pytest.mark.parametrize("alpha", [0.0, 0.6, 1.0])
+@pytest.mark.parametrize("alpha", [0.0, torch.tensor(0.6), 1.0])
 def test_rows_come_by_priority_and_the_weights_undo_it(library, alpha):
     capacity, rows = 70_000, torch.arange(20) * 3_000  # three levels, and mostly empty
     sampler = rlnb.PrioritizedSampler(capacity, alpha, beta=1.0)
@@ -106,8 +106,8 @@ def test_other_mistakes_are_named():
         buffer.update_priority(10, 1.0)
     with pytest.raises(RuntimeError, match="3 priorities for 4 rows"):
         buffer.update_priority(rows, torch.ones(3))
-    with pytest.raises(ValueError, match="too large for torch.float32"):
-        buffer.update_priority(0, 1e300)
+    with pytest.raises(ValueError, match="too large for"):
+        buffer.update_priority(0, torch.tensor(1e300, dtype=torch.float64))
     buffer.update_priority(0, 0.0)
     with pytest.raises(RuntimeError, match="Set eps above 0"):
         buffer.sample(1)

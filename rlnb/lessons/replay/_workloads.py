@@ -181,3 +181,23 @@ def prioritizing(rows: int = 1_000_000, device: Device = "cpu") -> Contenders:
     if samplers.SumSegmentTreeFp32 is not None:  # TorchRL's extension loads on few torch versions
         contenders["torchrl prioritized"] = contender(torchrl)
     return contenders
+
+
+def in_lanes(envs: int = 8, device: Device = "cpu") -> Contenders:
+    """A storage of two dimensions, whose rows TorchRL's code moves after rlnb's checks."""
+    data = transitions(envs * 2_000, device=device).reshape(envs, -1)
+    new = data[:, :4].clone()
+
+    def contender(library: Any) -> Callable[[], Any]:
+        storage = torchrl.LazyTensorStorage(data.numel(), ndim=2, device=device)
+        buffer = library.TensorDictReplayBuffer(storage=storage, batch_size=256)
+        buffer.extend(data)
+        return lambda: (buffer.extend(new), buffer.sample())
+
+    return {name: contender(library) for name, library in LIBRARIES.items()}
+
+
+def numbered(first: int, stop: int, episode_length: int = 100) -> TensorDict:
+    """The steps from `first` to `stop`, each of which says when it happened."""
+    time = torch.arange(first, stop)
+    return TensorDict(time=time, episode=time // episode_length, batch_size=len(time))
