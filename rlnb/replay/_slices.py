@@ -129,7 +129,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         chosen = to_numpy(torch.randint(episodes.shape[1], (count,), **draw))
         # TorchRL numbers the episodes from row 0, and the queue from the oldest.
         row_0 = episodes[LAST].searchsorted((ring.now - 1) // ring.capacity * ring.capacity)
-        first, last, lanes = episodes.take(chosen + row_0, axis=1, mode="wrap")
+        first, last, lanes = episodes[:, (chosen + row_0) % episodes.shape[1]]
         first = np.maximum(first, ring.oldest)
         if any(self.span) or self._pads(ring, episodes.shape[1], length):
             slices = self._padded_or_spanning(ring, first, last, lanes, length)

@@ -202,7 +202,7 @@ find_exercise = lab.Exercise(
         find_rows_slowly: "That sums every row. Sum the totals, and then only the chosen groups.",
         _takes_the_row_before_a_border: "A mass on a border belongs to the row that starts there, "
         "or a row with no priority could be drawn. See the argument `right` of searchsorted.",
-        _keeps_the_whole_mass: "Within a group, search for what is left after the groups before it.",
+        _keeps_the_whole_mass: "In a group, search for what is left after the groups before it.",
         _draw_by_draw: "Take all the draws down together: `priorities[group]` has a row for each.",
     },
 )
