@@ -53,20 +53,3 @@ def test_the_contenders_agree_on_cuda(resets):
     candidates = lesson.recurrent_sac(**SMALL, steps=6, resets=resets, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert "rlnb" in agreeing(candidates)
-
-
-def test_the_checkers_catch_the_likely_mistakes():
-    def on_copies(gru, stacked, x):
-        copies = {name: weight.detach().requires_grad_() for name, weight in stacked.items()}
-        return lesson.loop_ensemble_exercise.solution(gru, copies, x)
-
-    assert not lesson.loop_ensemble_exercise.check(on_copies).passed
-    for wrong in (
-        lambda critic, action: -critic(action).mean(),
-        lambda critic, action: -critic.requires_grad_(False)(action).mean(),
-    ):
-        assert not lesson.actor_loss_exercise.check(wrong).passed
-    verdict = lesson.layer_norm_exercise.check(
-        lambda gain, shift, x: torch.layer_norm(x, x.shape[-1:]) * gain + shift
-    )
-    assert verdict.summary == "Wrong on case 3 of 5."

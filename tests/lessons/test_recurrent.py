@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import rlnb
 from rlnb import lab
@@ -19,17 +18,10 @@ def test_on_cue_recall_both_returns_are_perfect_and_only_rlnbs_values_are_right(
     assert stock.returns[-1] == mended.returns[-1] == 1
     assert mended.error() < 0.2 and (mended.values[-1] - 1).abs().max() < 0.25
     assert stock.error() > 0.4
+    assert len(repr(stock)) < 80 and stock._repr_png_()[0].startswith(b"\x89PNG")
 
 
 def test_the_slices_are_marked_at_the_root_only():
     _, batch = lesson.dqn_on_slices(slices=3, length=4)
     assert batch["is_init"].flatten().nonzero().flatten().tolist() == [0, 4, 8]
     assert not batch["next", "is_init"].any()
-
-
-def test_the_checkers_catch_the_likely_mistakes():
-    assert not lesson.history_exercise.check(lambda rnn, _, following: rnn(following)[0]).passed
-    assert not lesson.burn_in_exercise.check(lambda rnn, x, n: rnn(x)[0][:, n:]).passed
-    assert not lesson.time_exercise.check(
-        lambda flags: torch.ones_like(flags).cumsum(-1) - 1
-    ).passed

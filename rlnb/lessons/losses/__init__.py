@@ -9,8 +9,20 @@ from rlnb.lessons.losses._exercises import (
     actor_loss_exercise,
     layer_norm_exercise,
     loop_ensemble_exercise,
+    speed_exercise,
 )
-from rlnb.lessons.losses._networks import recurrent_networks, sac_networks, sequences, transitions
+from rlnb.lessons.losses._networks import (
+    ACTIONS,
+    FEATURES,
+    dqn_network,
+    recurrent_networks,
+    sac_networks,
+    sequences,
+    td3_networks,
+    transitions,
+)
+from rlnb.lessons.losses._plain import dqn as plain_dqn
+from rlnb.lessons.losses._plain import sac as plain_sac
 from rlnb.lessons.losses._workloads import (
     dqn,
     recurrent_sac,
@@ -19,19 +31,26 @@ from rlnb.lessons.losses._workloads import (
     same_actor_loss,
     td3,
 )
+from rlnb.losses import _formulas
 from rlnb.losses._discrete_sac import DiscreteSACUpdate
 from rlnb.networks import _running
 
 __all__ = [
+    "ACTIONS",
     "BENCHMARKS",
     "ENSEMBLE_CALLS",
     "EXERCISES",
+    "FEATURES",
+    "FORMULAS",
     "SHARED_PASS",
     "actor_loss_exercise",
     "dqn",
+    "dqn_network",
     "layer_norm_exercise",
     "loop_ensemble_exercise",
     "lstm_ensemble",
+    "plain_dqn",
+    "plain_sac",
     "recurrent_networks",
     "recurrent_sac",
     "recurrent_sac_bytes",
@@ -39,12 +58,15 @@ __all__ = [
     "sac_networks",
     "same_actor_loss",
     "sequences",
+    "speed_exercise",
     "td3",
+    "td3_networks",
     "transitions",
 ]
 
 # The parts of rlnb that the lesson shows.
 ENSEMBLE_CALLS = (_running,)
+FORMULAS = _formulas
 SHARED_PASS = DiscreteSACUpdate.fixed_q
 
 _VMAP, _LOOP = "torchrl vmap", "torchrl loop"
@@ -117,4 +139,4 @@ BENCHMARKS = [
     _row("cuda-dqn-64", "DQN, MLP 64×2, batch 64, CUDA", dqn, device="cuda"),
 ]
 
-EXERCISES = [layer_norm_exercise, loop_ensemble_exercise, actor_loss_exercise]
+EXERCISES = [layer_norm_exercise, loop_ensemble_exercise, actor_loss_exercise, speed_exercise]

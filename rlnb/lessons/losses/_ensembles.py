@@ -38,4 +38,7 @@ def lstm_ensemble(
     def gradients(forward: Callable[[], Tensor]) -> list[Tensor]:
         return list(torch.autograd.grad(forward().square().mean(), list(stacked.values())))
 
-    return {"torchrl vmap": partial(gradients, mapped), "rlnb loop": partial(gradients, looped)}
+    return {
+        "vmap, Python LSTM": partial(gradients, mapped),
+        "loop, fused LSTM": partial(gradients, looped),
+    }

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state
 
-from rlnb.lab import Exercise
+from rlnb import lab
+from rlnb.networks import lower
+
+
+def _without_vmap(work: lab.Work) -> str | None:
+    used = any(code.co_filename.endswith("vmap.py") for code in work.calls)
+    return "It calls vmap, which this exercise does without." if used else None
 
 
 def stacked_layer_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
@@ -18,9 +27,32 @@ def stacked_layer_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
 
 
 def _layer_norm_cases() -> Iterator[tuple[Tensor, ...]]:
-    for shape in [(1, 2), (2, 3), (2, 2, 3), (3, 4, 2), (2, 2, 2, 3)]:
+    for shape in [(1, 3), (2, 3), (2, 2, 3), (3, 4, 3), (2, 2, 2, 3), (20, 2, 3)]:
         gain, shift = torch.randint(1, 5, (2, shape[0], shape[-1])).float()
-        yield gain, shift, torch.randn(shape)
+        yield tuple(x.clone().requires_grad_() for x in (gain, shift, torch.randn(shape)))
+
+
+def _one_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
+    return nn.functional.layer_norm(x, x.shape[-1:], gain, shift)
+
+
+layer_norm_exercise = lab.Exercise(
+    stacked_layer_norm,
+    _layer_norm_cases,
+    gradients=True,
+    rules=[lab.no_loop, _without_vmap],
+    mistakes={
+        lambda gain, shift, x: torch.layer_norm(x, x.shape[-1:]) * gain + shift: (
+            "Broadcasting lines up the last dimensions. Give `gain` a 1 for each batch dimension."
+        ),
+        lambda gain, shift, x: stacked_layer_norm(gain.detach(), shift, x): (
+            "The gain is a weight: its gradient must reach the stack."
+        ),
+        lambda *case: torch.stack([_one_norm(*one) for one in zip(*case, strict=True)]): (
+            "Normalise all the critics in one call without a gain, and apply the gains after it."
+        ),
+    },
+)
 
 
 def loop_ensemble(gru: nn.GRU, stacked: dict[str, Tensor], x: Tensor) -> Tensor:
@@ -35,12 +67,22 @@ def _gru_cases() -> Iterator[tuple[Any, ...]]:
         yield grus[0], stack_module_state(grus[1:])[0], torch.randn(2, steps, 2)
 
 
-def _with_weight_gradients(
-    function: Callable[..., Tensor], gru: nn.GRU, stacked: dict[str, Tensor], x: Tensor
-) -> dict[str, Any]:
-    output = function(gru, stacked, x)
-    output.square().sum().backward()
-    return {"output": output, "gradients": {name: w.grad for name, w in stacked.items()}}
+def _on_copies(gru: nn.GRU, stacked: dict[str, Tensor], x: Tensor) -> Tensor:
+    return loop_ensemble(gru, {name: w.detach().requires_grad_() for name, w in stacked.items()}, x)
+
+
+loop_ensemble_exercise = lab.Exercise(
+    loop_ensemble,
+    _gru_cases,
+    gradients=True,
+    unchanged=["gru"],
+    mistakes={
+        _on_copies: "The gradients went to copies. Hand `functional_call` views of the stack.",
+        lambda gru, stacked, x: torch.stack([gru(x)[0] for _ in stacked["weight_ih_l0"]]): (
+            "`gru` is only the formula. Each member has its own row of `stacked`."
+        ),
+    },
+)
 
 
 def actor_loss(critic: nn.Module, action: Tensor) -> Tensor:
@@ -59,7 +101,8 @@ def _with_both_gradients(
     function: Callable[..., Tensor], critic: nn.Module, action: Tensor
 ) -> dict[str, Any]:
     loss = function(critic, action)
-    loss.backward()
+    if loss.requires_grad:
+        loss.backward()
     return {
         "loss": loss,
         "gradient of the action": action.grad,
@@ -68,6 +111,79 @@ def _with_both_gradients(
     }
 
 
-layer_norm_exercise = Exercise(stacked_layer_norm, _layer_norm_cases)
-loop_ensemble_exercise = Exercise(loop_ensemble, _gru_cases, run=_with_weight_gradients)
-actor_loss_exercise = Exercise(actor_loss, _critic_cases, run=_with_both_gradients)
+actor_loss_exercise = lab.Exercise(
+    actor_loss,
+    _critic_cases,
+    run=_with_both_gradients,
+    mistakes={
+        lambda critic, action: -critic(action).mean(): (
+            "That trains the critic to flatter the actor. Run it on detached weights."
+        ),
+        lambda critic, action: -critic.requires_grad_(False)(action).mean(): (
+            "The critic stays frozen. `functional_call` lends it other weights for one call only."
+        ),
+        lambda critic, action: -critic(action).detach().mean(): (
+            "Detach the weights, not the result: the gradient must pass through to the action."
+        ),
+    },
+)
+
+
+def dueling_q(value: Tensor, advantage: Tensor, x: Tensor) -> Tensor:
+    # Everything here is linear, so the weights can be combined before they meet the batch.
+    return x @ (value + advantage - advantage.mean(1, keepdim=True)).mT
+
+
+def _dueling(value: Tensor, advantage: Tensor, x: Tensor) -> Tensor:
+    a = x @ advantage.T
+    return x @ value.T + a - a.mean(-1, keepdim=True)
+
+
+def _critic_by_critic(value: Tensor, advantage: Tensor, x: Tensor) -> Tensor:
+    return torch.stack([_dueling(v, a, x) for v, a in zip(value, advantage, strict=True)])
+
+
+def _heads(critics: int, batch: int, features: int, actions: int) -> tuple[Tensor, ...]:
+    shapes = (critics, 1, features), (critics, actions, features), (batch, features)
+    return tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
+
+
+def _dueling_cases() -> Iterator[tuple[Tensor, ...]]:
+    return (_heads(*size) for size in [(1, 1, 1, 2), (2, 2, 2, 2), (2, 3, 4, 5), (20, 3, 2, 4)])
+
+
+class _DuelingHead(nn.Module):
+    """A class of the user's own, which rlnb has no rule for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.value, self.advantage = nn.Parameter(torch.empty(0)), nn.Parameter(torch.empty(0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _dueling(self.value, self.advantage, x)
+
+
+def _twenty_critics(answer: Callable[..., Tensor]) -> dict[str, Any]:
+    value, advantage, x = case = [tensor.detach() for tensor in _heads(20, 64, 32, 4)]
+    critic, data = TensorDictModule(_DuelingHead(), ["x"], ["q"]), TensorDict(x=x)
+    weights = {critic.module: {"value": value, "advantage": advantage}}
+    return {
+        "naive loop": partial(_critic_by_critic, *case),
+        "yours": partial(answer, *case),
+        "rlnb without a rule": lambda: lower(critic).ensemble(weights, 20, data)["q"],
+    }
+
+
+speed_exercise = lab.Exercise(
+    dueling_q,
+    _dueling_cases,
+    gradients=True,
+    rules=[lab.no_loop, lab.at_most(operations=30)],
+    mistakes={
+        _critic_by_critic: "`@` takes a stack of matrices, and `.mT` transposes each of them.",
+        lambda value, advantage, x: x @ (value + advantage - advantage.mean(0)).mT: (
+            "The mean is over the actions, for each critic alone."
+        ),
+    },
+    contenders=_twenty_critics,
+)

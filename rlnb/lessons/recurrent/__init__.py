@@ -4,7 +4,12 @@ from functools import partial
 
 from rlnb.lab import Benchmark
 from rlnb.lessons.recurrent._diagrams import draw_arrangements, draw_histories
-from rlnb.lessons.recurrent._exercises import burn_in_exercise, history_exercise, time_exercise
+from rlnb.lessons.recurrent._exercises import (
+    burn_in_exercise,
+    history_exercise,
+    speed_exercise,
+    time_exercise,
+)
 from rlnb.lessons.recurrent._recall import Run, plot_runs, train
 from rlnb.lessons.recurrent._resets import (
     across_resets,
@@ -34,6 +39,7 @@ __all__ = [
     "packed",
     "padded",
     "plot_runs",
+    "speed_exercise",
     "time_exercise",
     "train",
 ]
@@ -60,4 +66,4 @@ BENCHMARKS = [
     _row("GRU", 2, "cuda"),
 ]
 
-EXERCISES = [time_exercise, history_exercise, burn_in_exercise]
+EXERCISES = [time_exercise, history_exercise, burn_in_exercise, speed_exercise]

@@ -17,12 +17,25 @@ from rlnb import lab
 from rlnb.lessons import cue_recall as task
 
 
-@dataclass
+@dataclass(repr=False)
 class Run:
     """What was seen after each collection of one training run."""
 
     returns: list[float] = field(default_factory=list)  # of the greedy policy
     values: list[Tensor] = field(default_factory=list)  # see `values_of_the_right_action`
+
+    def __repr__(self) -> str:
+        return f"A run of {len(self.returns)} collections on cue recall"
+
+    def _repr_png_(self) -> Any:
+        return plot_runs({"this run": self})._repr_png_()
+
+    def test(self, env: Any, actor: Any, loss: Any) -> None:
+        """Plays one greedy episode in each env, and notes the return and the critics' values."""
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+            episodes = env.rollout(task.STEPS, actor)
+            self.returns.append(episodes["next", "reward"].sum().item() / len(episodes))
+            self.values.append(values_of_the_right_action(loss, episodes))
 
     def error(self) -> float:
         """How far the final Q-values are from the true ones, on average over the steps."""
@@ -48,10 +61,7 @@ def train(convert: Callable[[Any], Any] | None = None, collections: int = 32, se
             optimizer.step()
             optimizer.zero_grad()
             updater.step()
-        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-            test = env.rollout(task.STEPS, actor)
-            run.returns.append(test["next", "reward"].sum().item() / len(test))
-            run.values.append(values_of_the_right_action(loss, test))
+        run.test(env, actor, loss)
     return run
 
 
