@@ -32,7 +32,7 @@ from torch import Tensor
 from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of
 from rlnb.recording._arguments import is_plain
 from rlnb.recording._facts import MISSING, Attribute, Contents, Entry, Item, Origin, Probe, Weight
-from rlnb.recording._reading import ANYONE, Reader, reader_of
+from rlnb.recording._reading import ANYONE, EVERYONE, Reader, reader_of
 from rlnb.recording._refusal import Unrecordable, is_library
 
 _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
@@ -265,7 +265,10 @@ class Reach:
         space = self.namespaces[id(live)]
         space.readers.append(reader)
         before = space.before
-        for name in before if reader.reads_any_attribute else before.keys() & reader.names:
+        if reader.reads_any_attribute and reader.is_library and reader is not EVERYONE:
+            self.follow(owner, EVERYONE)  # once, for all such functions
+        is_open = reader.reads_any_attribute and (reader is EVERYONE or not reader.is_library)
+        for name in before if is_open else before.keys() & reader.names:
             if name not in space.skipped:
                 found = origin.then(name, reader)
                 yield self._entry(Item(live, name), found, before[name]), found

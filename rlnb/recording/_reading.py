@@ -26,6 +26,7 @@ class Reader:
 
 
 ANYONE = Reader(frozenset())  # names nothing, so it only looks into containers
+EVERYONE = Reader(frozenset(), reads_any_attribute=True)
 
 
 def reader_of(code: CodeType, module: str) -> Reader:
