@@ -16,11 +16,13 @@ __all__ = [
     "InferenceMode",
     "bookkeeping_of",
     "bump_versions",
+    "find_cpp_compiler",
     "foreach_copy_",
     "generator_id",
     "gradient_settings",
     "has_spent_graph",
     "has_step_hooks",
+    "inductor_compile",
     "is_ordinary",
     "kernel_name",
     "parameters_of",
@@ -119,6 +121,19 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
         or optimizers._global_optimizer_pre_hooks
         or optimizers._global_optimizer_post_hooks
     )
+
+
+def find_cpp_compiler() -> str:
+    """Raises a RuntimeError if there is none."""
+    from torch._inductor.cpp_builder import get_cpp_compiler  # it takes seconds to import
+
+    return get_cpp_compiler()
+
+
+def inductor_compile(graph: Any, examples: list[Any], options: dict[str, Any]) -> Any:
+    import torch._inductor
+
+    return torch._inductor.compile(graph, examples, options)
 
 
 def generator_id(generator: torch.Generator) -> int:

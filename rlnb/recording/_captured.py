@@ -15,6 +15,7 @@ import torch
 from rlnb._internals.recording import under_transform
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.recording._arguments import Arguments
+from rlnb.recording._compiling import compiled, require_compiler
 from rlnb.recording._facts import Absent, Origin
 from rlnb.recording._live import LiveSteps
 from rlnb.recording._recording import Recording, first_difference
@@ -40,6 +41,7 @@ class _Kept:
     tape: Tape
     last_used: int
     replays: int = 0
+    is_compiled: bool = False
 
 
 @dataclass(eq=False)
@@ -95,7 +97,7 @@ class Captured:
                         continue
                     if kept.replays % _AUDIT_INTERVAL == _FIRST_AUDIT:
                         return self._audit(kept, arguments)
-                    if self.compile and kept.replays == 1:
+                    if self.compile and kept.replays and not kept.is_compiled:
                         self._compile(kept, arguments)
                     try:
                         result = kept.tape.replay(inputs, arguments.containers)
@@ -198,20 +200,23 @@ class Captured:
         return result
 
     def _compile(self, kept: _Kept, arguments: Arguments) -> None:
-        from rlnb.recording._compiling import compiled  # Inductor takes seconds to import
-
-        recording = kept.tape.recording
-        kept.tape = Tape(recording, len(arguments.containers), compiled(recording, self._name))
+        recording, kept.is_compiled = kept.tape.recording, True
+        try:
+            kept.tape = Tape(recording, len(arguments.containers), compiled(recording, self._name))
+        except Exception as error:
+            cause = f"Inductor failed on its tape ({type(error).__name__}: {error})."
+            self._trouble = Unrecordable(cause, "It replays uncompiled; leave compile out.")
+            self._warn(self._trouble, "does not compile {}")
 
     def _complain(self, trouble: Unrecordable) -> None:
         self._trouble = trouble
         self._warn(trouble)
 
-    def _warn(self, problem: Unrecordable | None) -> None:
+    def _warn(self, problem: Unrecordable | None, outcome: str = "runs {} as it is") -> None:
         if problem and self.warn and not self._has_warned:
             self._has_warned = True
             line = problem.line or first_line(self.function)
-            text = f"rlnb.capture runs {self._name} as it is. {problem.reason(line)}"
+            text = f"rlnb.capture {outcome.format(self._name)}. {problem.reason(line)}"
             warnings.warn_explicit(text, CaptureWarning, *line)
 
     @property
@@ -315,7 +320,5 @@ def capture(function: Callable[..., Any] | None = None, *, compile: bool = False
             "Write capture(update), not capture(update(batch))."
         )
     if compile:
-        from rlnb.recording._compiling import require_compiler
-
         require_compiler()
     return Captured(function.function if type(function) is Captured else function, compile=compile)
