@@ -221,7 +221,8 @@ class Captured:
 
     @property
     def _name(self) -> str:
-        return getattr(self, "__name__", type(self.function).__name__)
+        function = getattr(self.function, "func", self.function)  # it may be a partial
+        return getattr(function, "__name__", type(function).__name__)
 
     def _explanation(self) -> Explanation:
         forms = self._forms.values()

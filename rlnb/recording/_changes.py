@@ -112,8 +112,8 @@ class Changes:
             return True
         owner, key = entry.place.owner, entry.place.key
         is_named = id(owner) not in self._owned or any(
-            key in r.names or (not r.is_library and r.names.isdisjoint(owner))
-            for r in self._readers(owner)
+            key in reader.names or self._may_read_any(reader, owner)
+            for reader in self._readers(owner)
         )
         first = entry.value[0] if type(entry.value) is list and entry.value else entry.value
         is_number = isinstance(first, Number) and not isinstance(first, bool)
@@ -125,6 +125,12 @@ class Changes:
                 entry.origin.line,
             )
         return is_named
+
+    def _may_read_any(self, reader: Reader, live: Any) -> bool:
+        """Whether the user's code may pick from `live` by a key that does not stand in it."""
+        if id(live) in self._reach.namespaces:
+            return not reader.is_library and reader.reads_any_attribute
+        return not reader.is_library and reader.names.isdisjoint(live)
 
     def _readers(self, live: Any) -> list[Reader]:
         space = self._reach.namespaces.get(id(live))

@@ -30,17 +30,18 @@ import numpy as np
 from torch import Tensor
 
 from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of
-from rlnb.recording._arguments import is_plain
+from rlnb.recording._arguments import is_plain, is_record
 from rlnb.recording._facts import MISSING, Attribute, Contents, Entry, Item, Origin, Probe, Weight
 from rlnb.recording._reading import ANYONE, EVERYONE, Reader, reader_of
 from rlnb.recording._refusal import Unrecordable, is_library
 
 _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
+_CACHE = type(cache(id))
 # Written in C, so that only the garbage collector can list what they hold.
 _WRAPPERS = (
     *(partial, MethodType, BuiltinFunctionType, property, staticmethod, classmethod),
-    *(MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), type(cache(id))),
+    *(MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), _CACHE),
 )
 _MOST_ITEMS = 20_000
 
@@ -70,6 +71,7 @@ class Reach:
         self.readers_of: dict[int, list[Reader]] = {}  # for each old dict
         self.random_sources: list[Probe] = []
         self._followed: set[tuple[int, Reader]] = set()
+        self._caches: list[Any] = []
         self._opened: set[int] = set()  # functions
         self._classes: set[tuple[type, Reader]] = set()
 
@@ -111,10 +113,25 @@ class Reach:
             if not reader.is_library or _is_a_setting(name, value):
                 if value is not MISSING or not hasattr(builtins, name):
                     self.follow(self._entry(Item(names, name), origin), reader, origin)
+            elif type(value) is _CACHE:
+                self._caches.append(value)
             elif isinstance(value, type) and is_library(value.__module__):
                 self.follow(value, reader, origin)
         for name in reader.imports:
             self.follow(sys.modules.get(name), reader, Origin(name, reader.line_of(name)))
+
+    def cached_tensors(self) -> list[Tensor]:
+        """What the libraries' `lru_cache`s hold. The same arguments give the same tensor again."""
+        waiting = [part for each in self._caches for part in get_referents(each)]
+        tensors, seen = [], set()
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, Tensor):
+                tensors.append(value)
+            elif id(value) not in seen and (isinstance(value, _CONTAINERS) or is_record(type(value))):
+                seen.add(id(value))
+                waiting += get_referents(value)
+        return tensors
 
     def _entry(self, place: Item | Attribute, origin: Origin, before: Any = ...) -> Any:
         """What `place` held when it was first seen."""

@@ -34,7 +34,8 @@ class Recording:
         self._settle_handovers(len(watcher.argument_views))
         self.program = without_copies(without_unused(self.program))
         used = {view.block for step in self.program for view in step.operands}
-        self._check_origins(watcher, used - {watcher.memory.blocks.get(key) for key in weights})
+        known = weights.union(map(storage_id, watcher.reach.cached_tensors()))
+        self._check_origins(watcher, used - {watcher.memory.blocks.get(key) for key in known})
         self._check_undoable()
         self.inputs = Inputs(
             views,
