@@ -23,7 +23,7 @@ class Recorded:
         reasons: Why it cannot be replayed, if it cannot.
     """
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], Any], opaque: tuple[type, ...] = ()) -> None:
         self.reasons: tuple[Reason, ...] = ()
         self._settings = torch_settings()
         try:
@@ -31,6 +31,7 @@ class Recorded:
                 self.result = function()
                 raise Unrecordable("It is called while another function is recorded.", "")
             watcher = Watcher(function, Arguments((), {}), LiveSteps(), Captured)
+            watcher.reach.opaque = opaque
             self.result = watcher.run()
             recording = Recording(watcher)
             end = recording.program[-1]
@@ -66,6 +67,9 @@ class Recorded:
         return True
 
 
-def record(function: Callable[[], Any]) -> Recorded:
-    """Call `function` once. It reads its inputs from tensors that the caller will overwrite."""
-    return Recorded(function)
+def record(function: Callable[[], Any], opaque: tuple[type, ...] = ()) -> Recorded:
+    """Call `function` once. It reads its inputs from tensors that the caller will overwrite.
+
+    The caller vouches that no library code in it reads the state of an object of an `opaque` type.
+    """
+    return Recorded(function, opaque)

@@ -62,6 +62,7 @@ class Reach:
 
     def __init__(self, only_function: type) -> None:
         self._only_function = only_function  # a captured function's tapes are not its state
+        self.opaque: tuple[type, ...] = ()  # only the user's code is taken to look into these
         self.old: dict[int, tuple[Any, Origin]] = {}
         self.entries: dict[tuple[int, Any], Entry] = {}
         self.contents: dict[int, Contents] = {}
@@ -100,6 +101,8 @@ class Reach:
                 self._followed.add((id(value), reader))
             elif issubclass(kind, Tensor) or id(value) in passed:
                 continue
+            if reader.is_library and issubclass(kind, self.opaque):
+                continue
             passed.add(id(value))
             waiting.extend(self._parts(value, reader, origin))
 
@@ -128,7 +131,9 @@ class Reach:
             value = waiting.pop()
             if isinstance(value, Tensor):
                 tensors.append(value)
-            elif id(value) not in seen and (isinstance(value, _CONTAINERS) or is_record(type(value))):
+            elif id(value) not in seen and (
+                isinstance(value, _CONTAINERS) or is_record(type(value))
+            ):
                 seen.add(id(value))
                 waiting += get_referents(value)
         return tensors

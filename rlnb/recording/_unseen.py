@@ -27,6 +27,12 @@ class DirectReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = getattr(func, "__name__", ""), [*args, *(kwargs or {}).values()]
+        if name == "one_hot" and _is_sized_one_hot(*given):
+            # torch's own reads the least and the greatest index, which differ at each call, only
+            # to check them. The scatter checks them too.
+            return (
+                given[0].new_zeros(*given[0].shape, given[1]).scatter_(-1, given[0][..., None], 1)
+            )
         read: list[Any] = []
         if name in _READ_LISTS:
             is_index = name.endswith("item__") and type(args[1]) is tuple
@@ -40,6 +46,11 @@ class DirectReads(TorchFunctionMode):
             if isinstance(each, Tensor):
                 self.note(each)
         return func(*args, **(kwargs or {}))
+
+
+def _is_sized_one_hot(indices: Any, classes: Any = -1) -> bool:
+    is_index = type(indices) is Tensor and indices.dtype is torch.int64
+    return is_index and type(classes) is int and classes > 0
 
 
 # Modules written in C whose functions do nothing but compute, or change objects that are guarded.
@@ -69,6 +80,7 @@ def check_c_call(function: Any, by_library: bool) -> None:
     else:
         home = _home_of(function).partition(".")[0].lstrip("_")
         is_harmless = (home in _HARMLESS and name not in _NOT_HARMLESS) or name == "fspath"
+        is_harmless |= home == "multiprocessing" and name in ("__enter__", "__exit__")  # a lock
     if not is_harmless:
         raise Unrecordable(
             f"It calls `{function.__qualname__}`, which a replay would leave out.",

@@ -16,7 +16,7 @@ from rlnb.recording import CaptureWarning
 
 def snapshot(value):
     if isinstance(value, torch.Tensor):
-        contents = value.detach().contiguous().flatten().clone().view(torch.uint8).tolist()
+        contents = value.detach().contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()
         return value.dtype, value.shape, contents
     if isinstance(value, TensorDictBase):
         return value.batch_size, value.names, snapshot(dict(value.items()))
