@@ -136,6 +136,11 @@ def test_the_hint_goes_to_an_answer_that_is_wrong_in_the_same_way():
     assert exercise.check(lambda x, gain: x[0] + gain + 0 * x).hint == ""  # alike on case 1 only
 
 
+def test_any_loop_gets_the_hint_of_the_one_known_loop():
+    exercise = replace(SCALING, rules=[lab.no_loop], mistakes={by_loop: "Use `<mul>`."})
+    assert "Use <code>&lt;mul&gt;</code>." in exercise.check(by_while)._repr_html_()
+
+
 def test_only_a_right_answer_is_raced(clock):
     x, gain = torch.ones(100), torch.tensor(2.0)
 

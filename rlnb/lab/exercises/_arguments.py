@@ -59,16 +59,14 @@ def gradients_of(result: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return found
 
 
-def describe_case(arguments: dict[str, Any]) -> list[str]:
-    lines = [f"{name}: {describe(value)}" for name, value in arguments.items()]
+def sharing(arguments: dict[str, Any]) -> str:
+    """The tensors that share memory, in words. Empty if none do."""
     at_address = defaultdict(list)
     for path, tensor in _named_tensors(arguments).items():
         if tensor.numel() and tensor.layout == torch.strided:
             at_address[tensor.untyped_storage().data_ptr()].append(path)
     groups = [" and ".join(paths) for paths in at_address.values() if len(paths) > 1]
-    if groups:
-        lines.append(f"These share memory: {'; '.join(groups[:_MOST_SHARED_GROUPS])}")
-    return lines
+    return "; ".join(groups[:_MOST_SHARED_GROUPS])
 
 
 def describe(value: Any) -> str:

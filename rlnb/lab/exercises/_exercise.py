@@ -87,10 +87,13 @@ class Exercise:
 
     def _hint(self, judge: Judge, function: Answer, failure: Failure) -> str:
         """The hint of the first mistake that goes wrong just as `function` does."""
+        for_this_rule = []
         for mistake, hint in self.mistakes.items():
-            if judge.first_failure(mistake) != failure:
-                continue
+            known = judge.first_failure(mistake)
             # Two different errors often give one result on a small case, and seldom on all.
-            if failure.is_rule or judge.results(mistake) == judge.results(function):
+            if known == failure and judge.results(mistake) == judge.results(function):
                 return hint
-        return ""
+            if known and failure.rule and known.rule is failure.rule:
+                for_this_rule.append(hint)
+        # No two loops have the same counts. So a rule's only known mistake speaks for all.
+        return for_this_rule[0] if len(for_this_rule) == 1 else ""

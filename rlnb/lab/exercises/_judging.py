@@ -14,10 +14,11 @@ from rlnb.lab._display import describe_error
 from rlnb.lab.exercises._arguments import (
     contents,
     describe,
-    describe_case,
     gradients_of,
+    sharing,
     trainable,
 )
+from rlnb.lab.exercises._rules import Rule
 from rlnb.lab.exercises._work import Work, counting_operations, counting_python, namespace_of
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Failure:
     kind: str
     reason: str = field(compare=False)
     shown: tuple[str, ...] = ()
-    is_rule: bool = False
+    rule: Rule | None = None  # the one that was broken, by an answer with the right results
 
 
 class Judge:
@@ -61,8 +62,12 @@ class Judge:
             return []
 
     def explain(self, failure: Failure) -> str:
-        case = describe_case(self._fresh_cases()[failure.index])
-        return "\n\n".join([failure.reason, *case, *failure.shown])
+        cases = self._fresh_cases()
+        case = cases[failure.index]
+        lines = [f"{name}: {describe(value)}" for name, value in case.items()]
+        if any(map(sharing, cases)):
+            lines.append(f"These share memory: {sharing(case) or 'none'}")
+        return "\n\n".join([failure.reason, *lines, *failure.shown])
 
     def _wrong_results(self, answer: Answer) -> Iterator[Failure | None]:
         for index, cases in enumerate(zip(self._fresh_cases(), self._fresh_cases(), strict=True)):
@@ -110,7 +115,7 @@ class Judge:
                 for rule in self.exercise.rules:
                     if complaint := rule(work):
                         reason = f"The result is right, but a rule is broken. {complaint}"
-                        yield Failure(index, complaint, reason, is_rule=True)
+                        yield Failure(index, complaint, reason, rule=rule)
 
     def _watched(self, answer: Answer, case: Case, works: list[Work], counting: Any) -> Answer:
         """`answer`, with its nth call counted into `works[n]`."""

@@ -1,5 +1,6 @@
 """What a reader sees after checking an answer."""
 
+import re
 from dataclasses import dataclass
 from html import escape
 
@@ -7,6 +8,10 @@ from rlnb.lab._comparison import Comparison, comparison_html
 
 # A failing case can have long lines. They scroll, since Jupyter would break them inside a word.
 _CODE = '<pre style="white-space:pre;overflow-x:auto;margin:.4em 0">{}</pre>'
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,8 +31,8 @@ class Verdict:
         reason, _, case = self.details.partition("\n\n")
         parts = [
             f"<b>{mark} {escape(self.summary)}</b>",
-            f"<div>{escape(reason)}</div>" if reason else "",
-            f"<div><b>Hint.</b> {escape(self.hint)}</div>" if self.hint else "",
+            f"<div>{_prose(reason)}</div>" if reason else "",
+            f"<div><b>Hint.</b> {_prose(self.hint)}</div>" if self.hint else "",
             _CODE.format(escape(case)) if case else "",
             comparison_html(self.race) if self.race else "",
             '<details><summary style="cursor:pointer">Show a solution</summary>',

@@ -149,6 +149,9 @@ tied_weights = lab.Exercise(
         lambda *lists: _pairs_by(
             float, *lists
         ): "Tensors that are equal today may differ tomorrow.",
+        lambda *lists: [(t, s) for t, s in pairs_once(*lists) if not torch.equal(t, s)]: (
+            "A target that equals its source today still has to follow it tomorrow."
+        ),
         lambda *lists: [(t.clone(), s.clone()) for t, s in pairs_once(*lists)]: (
             "An update of a copy would never reach the network."
         ),
