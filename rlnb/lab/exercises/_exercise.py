@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 from rlnb.lab._agreement import Check, Disagreement
@@ -85,11 +86,16 @@ class Exercise:
             details = describe_error(race.errors["yours"])
         return Verdict(False, "Wrong on the race's larger input.", details, verdict.solution)
 
+    @cached_property
+    def _failure_of(self) -> Callable[[Answer], Failure | None]:
+        """A known mistake is tried once. A reader's function may change between two checks."""
+        return cache(Judge(self).first_failure)
+
     def _hint(self, judge: Judge, function: Answer, failure: Failure) -> str:
         """The hint of the first mistake that goes wrong just as `function` does."""
         for_this_rule = []
         for mistake, hint in self.mistakes.items():
-            known = judge.first_failure(mistake)
+            known = self._failure_of(mistake)
             # Two different errors often give one result on a small case, and seldom on all.
             if known == failure and judge.results(mistake) == judge.results(function):
                 return hint
