@@ -284,6 +284,7 @@ class Reach:
             return
         if id(live) not in self.namespaces:
             self.namespaces[id(live)] = Namespace(live, dict(live), origin, bookkeeping_of(owner))
+            self._entry(Attribute(owner, "__class__"), origin.then("__class__", reader))
         space = self.namespaces[id(live)]
         space.readers.append(reader)
         before = space.before

@@ -41,4 +41,5 @@ def is_library(module: str) -> bool:
     """Whether a module's functions and classes can be taken to stay as they were imported."""
     package = module.partition(".")[0]
     known = package in _LIBRARIES or package in sys.stdlib_module_names
+    known |= module.startswith("namedtuple_")  # the module of a named tuple's constructor
     return known and not module.startswith("rlnb.lessons")

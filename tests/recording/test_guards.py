@@ -128,7 +128,7 @@ READS = {
     "mask": lambda x: len(torch.ones(2)[(x > 0).expand(2)]),
     "nonzero": lambda x: len(x.relu()[None].nonzero()),
     "index": lambda x: torch.arange(2.0)[(x > 0).long()],
-    "index in a list": lambda x: torch.arange(2.0)[[(x > 0).long(), 0]].sum(),
+    "index in a list": lambda x: torch.arange(2.0)[[(x > 0).long(), 0], None].sum(),
     "slice": lambda x: torch.ones(2)[: (x > 0).long()].sum(),
     "split": lambda x: torch.ones(2).tensor_split((x > 0).long()[None])[0].sum(),
 }
