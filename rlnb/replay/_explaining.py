@@ -32,9 +32,12 @@ def _explain_buffer(buffer: Any, data: Any = None) -> Explanation:
         reads, writes = [buffer.read_obstacle()], [buffer.write_obstacle()]
         if writes == [None] and (stored := stored_in(buffer.storage)) is not None:
             writes = list(_unfit_entries(stored, stored if data is None else data))
+    elif type(buffer) in _BUFFERS:
+        cure = f"Use rlnb.{type(buffer).__name__}."
+        reads = writes = [Reason("buffer", "its class is TorchRL's own.", cure)]
     else:
-        name = next(kind.__name__ for kind in _BUFFERS if isinstance(buffer, kind))
-        reads = writes = [Reason("buffer", "its class is TorchRL's own.", f"Use rlnb.{name}.")]
+        cure = "Use rlnb.ReplayBuffer or rlnb.TensorDictReplayBuffer, or derive the class from one."
+        return Explanation(subject, False, (Reason("buffer", "rlnb has no such class.", cure),))
     if buffer.initialized:
         reads = [*reads, *_sampler_reasons(buffer.sampler, buffer.storage)]
     reasons = tuple(dict.fromkeys(reason for reason in [*reads, *writes] if reason))

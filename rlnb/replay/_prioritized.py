@@ -26,6 +26,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
     float64.
     """
 
+    _max_capacity: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with without_extension_warning():
             super().__init__(*args, **kwargs)

@@ -47,7 +47,7 @@ def write(stored: Any, data: Any, where: int | slice) -> bool:
 
 def _pair_up(columns: dict, entries: dict, where: int | slice, places: list, values: list) -> bool:
     for key, value in entries.items():
-        column = columns.get(key)
+        column: Any = columns.get(key)
         if type(column) in TENSORS and type(value) in TENSORS:
             place = view(column, where)
             if place.dtype is not value.dtype or place.shape != value.shape:

@@ -152,7 +152,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         if isinstance(lengths, np.ndarray):
             stops = lengths.cumsum()
             steps = (first - stops + lengths).repeat(lengths) + np.arange(stops[-1])
-            borders: Any = stops - lengths, stops - 1
+            borders: tuple[Any, Any] = stops - lengths, stops - 1
         else:
             steps = (first[:, None] + np.arange(lengths)).reshape(-1)
             borders = slice(0, None, lengths), slice(lengths - 1, None, lengths)

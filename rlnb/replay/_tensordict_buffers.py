@@ -31,7 +31,7 @@ class TensorDictReplayBuffer(torchrl.TensorDictReplayBuffer, ReplayBuffer):
     ) -> Any:
         size = self._size_for_fast_sample(batch_size)
         if size is None or wait or include_info is not None:
-            return super().sample(batch_size, return_info, include_info, **wait)
+            return super().sample(batch_size, return_info, include_info=include_info, **wait)
         batch, info = self._next_sample(size)
         if isinstance(batch, TensorDictBase):
             attach(batch, info, self._storage.device)
@@ -102,10 +102,5 @@ class TensorDictPrioritizedReplayBuffer(
         self._sync = sync
         self._prioritized_sampler = None if sync else sampler
         self._prioritized_sampler_write_count = 0
-        TensorDictReplayBuffer.__init__(
-            self,
-            storage=storage,
-            sampler=sampler if sync else None,
-            compilable=compilable,
-            **options,
-        )
+        options.update(storage=storage, sampler=sampler if sync else None, compilable=compilable)
+        TensorDictReplayBuffer.__init__(self, **options)

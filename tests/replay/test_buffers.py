@@ -288,3 +288,24 @@ def test_gradients_flow_through_the_buffer_as_in_torchrl():
         return torch.autograd.grad(buffer.sample(20)["observation"].sum(), weight)
 
     both(pair(), gradient)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_compile_traces_torchrls_code():
+    def storage():
+        return LazyTensorStorage(10, compilable=True)
+
+    buffers = [
+        library.TensorDictReplayBuffer(storage=storage(), batch_size=4, compilable=True)
+        for library in (torchrl.data, rlnb)
+    ]
+
+    def turn(buffer):
+        buffer.extend(steps(3))
+        compiled = torch.compile(
+            lambda data: (buffer.extend(data), buffer.sample()), backend="eager"
+        )
+        torch.manual_seed(0)
+        return compiled(steps(3, 3))[1]
+
+    both(buffers, turn)

@@ -94,6 +94,8 @@ def test_an_entry_that_is_written_slowly_is_named(key, value, words):
 def test_torchrls_buffer_is_told_its_replacement():
     (reason,) = rlnb.explain(pair()[0]).reasons
     assert reason.cure == "Use rlnb.TensorDictReplayBuffer."
+    (reason,) = rlnb.explain(torchrl.data.ReplayBufferEnsemble(*pair())).reasons
+    assert "no such class" in reason
 
 
 def test_an_unknown_sampler_counts_back_from_the_last_written_row():
