@@ -10,7 +10,7 @@ from torchrl import objectives
 from rlnb._internals.containers import find
 from rlnb._internals.losses import select_action_value
 from rlnb.losses._actor_view import ViewsActor
-from rlnb.losses._formulas import expectation, soft_actor_loss, soft_value
+from rlnb.losses._formulas import expectation, soft_value
 from rlnb.losses._loss import counterpart
 from rlnb.losses._sac import SoftActorCritic, Term, require_same_shape
 from rlnb.networks import LOG_ZERO, detached, probabilities
@@ -30,17 +30,18 @@ class DiscreteSACUpdate(SoftActorCritic):
         with torch.no_grad():
             probs, log_probs = probabilities(self.head, self.policy_after())
             next_value = expectation(probs, soft_value(self.target_q(), log_probs, self.alpha))
-            target = self.returns(next_value.unsqueeze(-1))
+            target = self.returns(next_value.unsqueeze(-1)).squeeze(-1)
         self.q = q = self.now(self.critics, self.critic_weights)[self.value_key]
         action = self.root[self.keys.action]
         taken = select_action_value(self.loss.action_space, action.expand(len(q), *action.shape), q)
         return self.regress(taken, target)
 
     def actor_loss(self) -> Term:
+        """−V(s), with the critics held still."""
         probs, log_probs = probabilities(self.head, self.policy_now())
         q = self.fixed_q()
         require_same_shape(log_probs, q, "the actor's logits", "the critic's values", members=1)
-        loss = self.reduce(expectation(probs, soft_actor_loss(q, log_probs, self.alpha)))
+        loss = self.reduce(-expectation(probs, soft_value(q, log_probs, self.alpha)))
         return loss, {"log_prob": expectation(probs.detach(), log_probs.detach())}
 
     def fixed_q(self) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn.functional import mse_loss
 from torchrl import objectives
 
 from rlnb._internals.containers import find, new_tensordict
@@ -28,17 +29,19 @@ class DQNUpdate(Update):
         both = loss.double_dqn and self.both(network.only(keys.action_value, keys.action), weights)
         now, after = both or (self.now(network.only(keys.action_value), weights), None)
         q = now[keys.action_value]
-        taken = select_action_value(loss.action_space, self.root[keys.action], q)
+        taken = select_action_value(loss.action_space, self.root[keys.action], q, keepdim=True)
         target = self.returns(self.next_value(weights, after))
-        distance = objectives.distance_loss(taken, target, loss.loss_function)
-        # Unreduced, the distance is returned too, and must not share the TD error's memory.
-        reusable = loss.loss_function == "l2" and loss.reduction != "none"
-        td_error = (distance if reusable else (taken - target).square()).detach().unsqueeze(-1)
+        if loss.loss_function == "l2" and self.takes_mean() and taken.shape == target.shape:
+            result = mse_loss(taken, target)  # one kernel, forward and backward
+        else:
+            distance = objectives.distance_loss(taken, target, loss.loss_function)
+            result = self.reduce(distance.squeeze(-1))
+        td_error = (taken.detach() - target.detach()).square_()
         if find(self.root, keys.priority) is None:
             put(self.root, keys.priority, td_error)
         else:
             self.root.set(keys.priority, td_error, inplace=True)
-        return new_tensordict({"loss": self.reduce(distance)}, torch.Size())
+        return new_tensordict({"loss": result}, torch.Size())
 
     def next_value(self, weights: Weights, after: Values | None) -> Tensor:
         """Q'(s', a'). ``after`` has the trained network's outputs there, if they are known."""

@@ -40,14 +40,14 @@ class MappedNetwork:
     def __get__(self, loss: Any, owner: type | None = None) -> Any:
         if loss is None:
             return self
-        return vars(loss)[self.name] if self.name in vars(loss) else partial(self._call, loss)
+        return vars(loss)[self.name] if self.name in vars(loss) else partial(self, loss)
 
     def __set__(self, loss: Any, closure: object) -> None:
         """TorchRL's constructors assign their closures here. Only a user's own are kept."""
         if keeps_closure(loss, closure):
             vars(loss)[self.name] = closure
 
-    def _call(self, loss: Any, data: TensorDictBase, params: TensorDictBase) -> TensorDictBase:
+    def __call__(self, loss: Any, data: TensorDictBase, params: TensorDictBase) -> TensorDictBase:
         module = getattr(loss, self.network)
         if not params.ndim:  # IQL does not stack the weights of a single critic
             params = params.unsqueeze(0)

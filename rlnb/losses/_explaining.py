@@ -107,6 +107,6 @@ def _ensembles_of(loss: Any) -> dict[str, Any]:
 
 
 def _text(detail: Any) -> str:
-    if isinstance(detail, list):
+    if isinstance(detail, (list, frozenset)):
         return ", ".join(map(str, detail))
     return repr(detail) if isinstance(detail, (str, tuple)) else type(detail).__name__

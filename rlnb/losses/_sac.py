@@ -94,7 +94,7 @@ class SACUpdate(SoftActorCritic):
             next_q = self.target_q(action)
             if log_prob.ndim < next_q.ndim - 1:
                 log_prob = log_prob.unsqueeze(-1)
-            target = self.returns(soft_value(next_q, log_prob, self.alpha))
+            target = self.returns(soft_value(next_q, log_prob, self.alpha)).squeeze(-1)
         q = self.now(self.critics, self.critic_weights)[self.value_key]
         return self.regress(q.squeeze(-1), target)
 

@@ -13,7 +13,7 @@ from rlnb.losses._actor_view import ActorView, SelectsByActorKeys
 from rlnb.losses._formulas import critics_loss, smoothed
 from rlnb.losses._loss import counterpart
 from rlnb.losses._update import Update, require
-from rlnb.networks import detached, lower
+from rlnb.networks import Weights, detached, lower
 
 
 class TD3Update(Update):
@@ -46,9 +46,15 @@ class TD3Update(Update):
         """−Q₁(s, π(s))."""
         weights = self.actor.weights(self.loss.actor_network_params)
         action = self.now(self.actor, weights)[self.action_key]
-        q = self.now(self.critics, detached(self.critic_weights), action)[self.value_key]
-        q = q.squeeze(-1)
-        return self.reduce(-q[0]), {"state_action_value_actor": q.detach()}
+        weights = detached(self.critic_weights)
+        if self.critics.repeatable and weights and self.loss.num_qvalue_nets > 1:
+            # Only the first critic enters the loss, so the others need no backward pass.
+            first = self._q(_rows(weights, slice(1)), action)
+            with torch.no_grad():
+                q = torch.cat([first, self._q(_rows(weights, slice(1, None)), action)])
+        else:
+            first = q = self._q(weights, action)
+        return self.reduce(-first[0]), {"state_action_value_actor": q.detach()}
 
     def value_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Regresses each Q(s, a) on r + γ·min Q'(s', a'), where a' is π'(s') plus clipped noise."""
@@ -60,8 +66,8 @@ class TD3Update(Update):
             action = smoothed(action, noise, loss.noise_clip, loss.min_action, loss.max_action)
             weights = self.critics.weights(loss.target_qvalue_network_params)
             next_q = self.after(self.critics, weights, action)[self.value_key].squeeze(-1).amin(0)
-        q = self.now(self.critics, self.critic_weights)[self.value_key].squeeze(-1)
-        target = self.returns(next_q.unsqueeze(-1))
+        q = self._q(self.critic_weights)
+        target = self.returns(next_q.unsqueeze(-1)).squeeze(-1)
         notes = {
             "td_error": (q - target).square(),
             "next_state_value": next_q,
@@ -69,6 +75,13 @@ class TD3Update(Update):
             "target_value": target.detach(),
         }
         return self.reduce(critics_loss(q, target, loss.loss_function)), notes
+
+    def _q(self, weights: Weights, action: Tensor | None = None) -> Tensor:
+        return self.now(self.critics, weights, action)[self.value_key].squeeze(-1)
+
+
+def _rows(weights: Weights, rows: slice) -> Weights:
+    return {layer: {name: x[rows] for name, x in own.items()} for layer, own in weights.items()}
 
 
 @counterpart

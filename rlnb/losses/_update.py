@@ -12,7 +12,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimator
 
 from rlnb._internals.containers import entries_of, find, new_like
-from rlnb._internals.losses import VMAP_ATTRIBUTES, reduce_loss, weighting_keys
+from rlnb._internals.losses import reduce_loss, weighting_keys
 from rlnb.losses._base import derived_class
 from rlnb.losses._estimators import NonFunctionalEstimator
 from rlnb.losses._formulas import td_target
@@ -46,17 +46,16 @@ class Update:
         require((everywhere := obstacle_everywhere()) is None, everywhere or "")
         require(not loss.uses_vmap, "functional")
         require(type(loss) in COUNTERPARTS.values(), "subclass", loss)
-        own = vars(loss)
-        replaced = [*replaced_methods(loss), *(name for name in VMAP_ATTRIBUTES if name in own)]
-        require(not replaced, "replaced", replaced)
+        require(not (replaced := replaced_methods(loss)), "replaced", replaced)
         require(loss.vmap_randomness != "same", "same randomness")
         self.loss, self.keys, self.estimator = loss, loss.tensor_keys, loss.value_estimator
         require(isinstance(self.keys.action, (str, tuple)), "composite action")
         self.action_key = unravel_key(self.keys.action)
         require(type(self.estimator) in _ESTIMATORS, "estimator", self.estimator)
         require(self.estimator.value_network is value_network, "estimator", self.estimator)
-        require(not (replaced := [*replaced_methods(self.estimator)]), "replaced", replaced)
+        require(not (replaced := replaced_methods(self.estimator)), "replaced", replaced)
         self.programs: dict[str, Program] = {}
+        self.ensemble = vars(loss).get("qvalue_network")  # the network whose weights are stacked
 
     def use(self, **programs: Program) -> None:
         """Takes the networks, under the names that the loss has for them."""
@@ -76,12 +75,9 @@ class Update:
         if recurrence := self.loss.recurrence:
             recurrence.action_key = self.action_key
             require((sequences := recurrence.sequences(batch)) is not None, "sequences")
-            self.history = History(sequences, batch, self.action_key)
-        if recurrence or any(program.opaque for program in self.programs.values()):
-            # Such a network may carry a NaN from one step to another.
-            reads = [key for program in self.programs.values() for key in program.reads]
-            if finite := finite_where_terminated(self.next, reads, self.keys):
-                self.next = self.next.copy().update(finite)
+            self.history = History(sequences, batch, self.action_key, self.ensemble)
+        if any(program.opaque for program in self.programs.values()):
+            self.next = self._finite_next()  # a layer such as batch norm would spread a NaN
         return self
 
     @classmethod
@@ -133,14 +129,14 @@ class Update:
         if self.history is None or not program.recurrent:
             return self._run(program, data, weights)
         run = partial(self._run, weights=weights)
-        return self.history.after(program, data, run, self._is_ensemble(program))
+        return self.history.after(program, data, run)
 
     def both(self, program: Program, weights: Weights) -> tuple[Values, Values] | None:
         """`now` and `after` from one pass over a recurrent network, if that gives the same."""
-        return self.history and self.history.both(program, weights, self.next)
+        return self.history and self.history.both(program, weights, self._finite_next)
 
     def returns(self, next_value: Tensor) -> Tensor:
-        """The target for each step, from the value [*batch, 1] of the state that follows it."""
+        """The target for each step, from the value of the state that follows it: [*batch, 1]."""
         estimator, kind = self.estimator, _ESTIMATORS[type(self.estimator)]
         keys, gamma = estimator.tensor_keys, estimator.gamma
         reward, terminated = find(self.next, keys.reward), find(self.next, keys.terminated)
@@ -158,27 +154,33 @@ class Update:
                 and reward.dtype == next_value.dtype == gamma.dtype
                 and terminated.dtype is torch.bool
             ):
-                return td_target(reward, terminated, gamma, next_value).squeeze(-1)
+                return td_target(reward, terminated, gamma, next_value)
             next_value = next_value.masked_fill(terminated.bool(), 0)
         # An estimator that normalises rewards writes them back.
         batch = self.root.copy() if estimator.average_rewards else self.root
-        return kind.value_estimate(estimator, batch, next_value=next_value).squeeze(-1)
+        return kind.value_estimate(estimator, batch, next_value=next_value)
 
     def reduce(self, values: Tensor) -> Tensor:
         """Applies the loss's reduction, with the masks and priority weights in the batch."""
-        loss, batch = self.loss, self.root
-        if loss.reduction == "mean" and all(find(batch, k) is None for k in weighting_keys(loss)):
-            return values.mean()
-        return reduce_loss(loss, values, batch)
+        return values.mean() if self.takes_mean() else reduce_loss(self.loss, values, self.root)
 
-    def _is_ensemble(self, program: Program) -> bool:
-        return program.owner is vars(self.loss).get("qvalue_network")
+    def takes_mean(self) -> bool:
+        """Whether the reduction is a plain mean."""
+        for key in weighting_keys(self.loss):
+            if find(self.root, key) is not None:
+                return False
+        return self.loss.reduction == "mean"
+
+    def _finite_next(self) -> TensorDict:
+        reads = [key for program in self.programs.values() for key in program.reads]
+        return self.next.copy().update(finite_where_terminated(self.next, reads, self.keys))
 
     def _run(self, program: Program, data: Any, weights: Weights) -> Any:
-        if not self._is_ensemble(program):
+        if program.owner is not self.ensemble:
             return program(weights, data)
-        loss = self.loss
-        return program.ensemble(weights, loss.num_qvalue_nets, data, loop=loss.deactivate_vmap)
+        stacks = (stack for own in weights.values() for stack in own.values())
+        size = len(next(stacks, range(self.loss.num_qvalue_nets)))
+        return program.ensemble(weights, size, data, loop=self.loss.deactivate_vmap)
 
     def _with_action(self, data: TensorDict, action: Tensor | None) -> TensorDict:
         if action is None:

@@ -52,7 +52,8 @@ def probabilities(head: Any, inputs: dict[Any, Any]) -> tuple[Tensor, Tensor]:
     if not _is_categorical(head, *inputs.values()):
         distribution = head.get_dist(inputs)
         return distribution.probs, distribution.logits.clamp(min=LOG_ZERO)
-    log_probs = _normalised(*inputs.values()).clamp(min=LOG_ZERO)
+    (logits,) = inputs.values()
+    log_probs = logits.log_softmax(-1).clamp(min=LOG_ZERO)
     return log_probs.exp(), log_probs
 
 
@@ -62,7 +63,8 @@ def act(head: Any, weights: Any, *inputs: Tensor) -> Any:
     if head.distribution_class is Categorical:
         if mode is not InteractionType.RANDOM or not _is_categorical(head, *inputs):
             return NotImplemented
-        chances = _normalised(first).softmax(-1).reshape(-1, first.shape[-1])
+        logits = first - first.logsumexp(-1, keepdim=True)  # rounded as Categorical rounds them
+        chances = logits.softmax(-1).reshape(-1, first.shape[-1])
         return torch.multinomial(chances, 1, replacement=True).view(first.shape[:-1])
     # TorchRL's tanh has a backward pass of its own.
     if not _is_tanh_normal(head, *inputs) or first.requires_grad or inputs[1].requires_grad:
@@ -72,11 +74,6 @@ def act(head: Any, weights: Any, *inputs: Tensor) -> Any:
     elif mode is not InteractionType.DETERMINISTIC:
         return NotImplemented
     return _squash(first, **head.distribution_kwargs)[0]
-
-
-def _normalised(logits: Tensor) -> Tensor:
-    """Over a few actions this takes a fraction of the time of log_softmax, which goes by rows."""
-    return logits - logits.logsumexp(-1, keepdim=True)
 
 
 def _squash(x: Tensor, low: Any = -1.0, high: Any = 1.0, **_: Any) -> tuple[Tensor, Tensor | None]:

@@ -1,8 +1,6 @@
 """Lowering: one walk turns a module into a `Program`, a list of steps on plain tensors."""
 
-import inspect
 from collections.abc import Callable, Collection
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -56,6 +54,8 @@ class Step:
         if result is NotImplemented:
             written = self.module(TensorDict({key: values[key] for key in self.reads}))
             return {key: written[key] for key in self.writes}
+        if type(result) is Tensor and len(self.writes) == 1:
+            return {self.writes[0]: result}
         outputs = result if type(result) is tuple else (result,)
         if self.obstacle is None or (
             len(outputs) == len(self.writes) and all(type(output) is Tensor for output in outputs)
@@ -99,13 +99,13 @@ class Program:
                 needed.update(step.reads)
         return Program(self.module, kept[::-1], self.owner, wanted)
 
-    def with_rnn(self, rnn: Callable[..., Tensor]) -> "Program":
-        """With `rnn(module, weights, x)` as the function of each recurrent step."""
-        steps = [copy(step) if step.recurrent else step for step in self.steps]
-        for step in steps:
+    def use_rnn(self, rnn: Callable[..., Tensor]) -> "Program":
+        """From now on `rnn(module, weights, x)` is the function of each recurrent step."""
+        for step in self.steps:
             if step.recurrent:
                 step.function = partial(rnn, step.module)
-        return Program(self.module, steps, self.owner, self.wanted)
+        self.needs_tensordict = self.opaque
+        return self
 
     def __call__(self, weights: Weights, data: Any) -> Any:
         """The inputs and outputs by key. A layer that `weights` lacks uses its own tensors."""
@@ -255,7 +255,7 @@ _METHODS: dict[type, frozenset[str]] = {}
 def _methods_of(kind: type) -> frozenset[str]:
     if kind not in _METHODS:
         found = (item for base in kind.__mro__ for item in vars(base).items())
-        names = {name for name, value in found if inspect.isfunction(value)}
+        names = {name for name, value in found if callable(value) and not isinstance(value, type)}
         _METHODS[kind] = frozenset(names - set(dir(nn.Module)))
     return _METHODS[kind]
 

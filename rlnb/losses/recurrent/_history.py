@@ -18,16 +18,16 @@ from rlnb.networks import Program, Values, Weights, core_of
 class History:
     """Without stored states, a network reads o₀…o_T to give its outputs at o₁…o_T."""
 
-    def __init__(self, sequences: Any, batch: TensorDictBase, action_key: NestedKey) -> None:
+    def __init__(
+        self, sequences: Any, batch: TensorDictBase, action_key: NestedKey, ensemble: Any
+    ) -> None:
         self._sequences: Sequences = sequences
-        self._root, self._action_key = batch, action_key
+        self._root, self._action_key, self._ensemble = batch, action_key, ensemble
 
     def now(self, program: Program) -> Program:
         return self._over(program, self._sequences.root) if program.recurrent else program
 
-    def after(
-        self, program: Program, following: Any, run: Callable[..., Values], is_ensemble: bool
-    ) -> Values:
+    def after(self, program: Program, following: Any, run: Callable[..., Values]) -> Values:
         """The outputs on `following`, as `run(program, data)` gives them."""
         unrolled = self._sequences.unrolled(program.owner)
         if unrolled is None:
@@ -38,21 +38,22 @@ class History:
                 # No RNN reads the action, and the output at o₀ is dropped: any action will do.
                 first = later if key == self._action_key else self._root.get(key, later)
                 joined[key] = unrolled.join(first, later)
-        return self._unroll(program, unrolled, joined, run, is_ensemble, [unrolled.next])[0]
+        return self._unroll(program, unrolled, joined, run, [unrolled.next])[0]
 
-    def both(self, program: Program, weights: Weights, following: Any) -> Any:
+    def both(self, program: Program, weights: Weights, finite_next: Callable[[], Any]) -> Any:
         """The outputs now and after from one pass, or None if two passes might differ from it."""
         unrolled = self._sequences.unrolled(program.owner) if program.recurrent else None
         if unrolled is None or not program.repeatable:
             return None
-        joined = Values()
+        # The backward pass covers o_T too, so a NaN there would reach every weight.
+        joined, following = Values(), finite_next()
         for key in program.reads:
             first, later = self._root.get(key, None), following.get(key, None)
             if first is None or later is None or not unrolled.continuous(first, later):
                 return None
             joined[key] = unrolled.join(first, later)
         picks = [unrolled.root, lambda output: unrolled.next(output.detach())]
-        return self._unroll(program, unrolled, joined, lambda p, x: p(weights, x), False, picks)
+        return self._unroll(program, unrolled, joined, lambda p, x: p(weights, x), picks)
 
     def _unroll(
         self,
@@ -60,11 +61,10 @@ class History:
         unrolled: Unrolled,
         joined: Values,
         run: Any,
-        is_ensemble: bool,
         picks: list[Any],
     ) -> list[Values]:
         """Runs on `joined`, whose two first dimensions are made as many as the batch has."""
-        dims = self._root.ndim
+        dims, is_ensemble = self._root.ndim, program.owner is self._ensemble
         rows = next(iter(joined.values())).shape[:2] if joined else (0, 0)
         shape = (rows[0] * rows[1],) if dims == 1 else (*[1] * (dims - 2), *rows)
         if dims != 2:
@@ -83,6 +83,7 @@ class History:
             core = core_of(module)
             tensors = [weights[core][name] for name in flat_weight_names(core)]
             y = run_rnn(module, tensors, x, layout, self._sequences.state(module, *under))
-            return y.contiguous()  # for a transposed view, the next layer would take a slow route
+            # It is a transposed view, which slows the next layer. Stacking an ensemble copies it.
+            return y if program.owner is self._ensemble else y.contiguous()
 
-        return program.with_rnn(rnn)
+        return program.use_rnn(rnn)

@@ -11,6 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
+from rlnb._internals.containers import find
 from rlnb.losses.recurrent._checks import broken_by
 from rlnb.losses.recurrent._kernels import RecurrentModule
 from rlnb.losses.recurrent._layout import Layout
@@ -165,7 +166,7 @@ def _is_marked(batch: TensorDictBase) -> bool:
 
 
 def _stores(batch: TensorDictBase, module: RecurrentModule, *under: str) -> list[bool]:
-    found = (batch.get((*under, key), None) for key in state_keys(module))
+    found = (find(batch, (*under, key) if under else key) for key in state_keys(module))
     return [state is not None and state.is_floating_point() for state in found]
 
 

@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlnb._internals.containers import find
 from rlnb.losses.recurrent._kernels import RecurrentModule, State
 from rlnb.losses.recurrent._layout import Layout
 from rlnb.losses.recurrent._readers import state_keys
@@ -33,7 +34,7 @@ class Sequences:
     @cached_property
     def next(self) -> Layout:
         """The layout of "next": a sequence starts where it is marked there or at the root."""
-        marked = self._batch.get(("next", "is_init"), None)
+        marked = find(self._batch, ("next", "is_init"))
         if marked is None:
             return self.root
         flags = marked.cpu().numpy().astype(bool).reshape(-1)
@@ -47,7 +48,9 @@ class Sequences:
         """The states that the batch stores for `module`, at the root or under "next"."""
         if module not in self._stored:
             return ()
-        return tuple(self._batch.get((*under, key)) for key in state_keys(module))
+        return tuple(
+            find(self._batch, (*under, key) if under else key) for key in state_keys(module)
+        )
 
     def unrolled(self, network: nn.Module) -> Unrolled | None:
         """How to run `network` over o₀…o_T, or None if it is to run on "next" alone."""
