@@ -41,6 +41,10 @@ class Insides:
         """The batch that TorchRL stacks every rollout into, if it keeps one."""
         return self.collector._final_rollout if self.collector._use_buffers else None
 
+    @buffer.setter
+    def buffer(self, batch: TensorDictBase) -> None:
+        self.collector._final_rollout = batch
+
     @property
     def weight_lock(self) -> AbstractContextManager[Any]:
         """Held while another thread replaces the policy's weights."""
@@ -49,6 +53,10 @@ class Insides:
     @property
     def fills_replay_buffer(self) -> bool:
         return self.collector.replay_buffer is not None and not self.collector._ignore_rb
+
+    @property
+    def frames_left(self) -> float:
+        return self.collector.total_frames - self.collector._frames
 
     def plays_at_random(self) -> bool:
         return self.collector._should_use_random_frames()

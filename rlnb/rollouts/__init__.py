@@ -1,21 +1,22 @@
-"""Rollouts and data collection on one lean stepping engine.
+"""Rollouts and data collection.
 
-=============== ==========================================================================
-``_engine``     One step: act, step the env, record, advance, reset
-``_paths``      Which shortcuts an env and a policy allow, and why
-``_direct``     ``env.step`` without its per-step look-ups
-``_gym``        A Gymnasium env, called without TorchRL's wrapper
-``_transforms`` The bookkeeping transforms, on plain dicts
-``_advance``    From one step's outcome to the next step's input
-``_resets``     New episodes for some members of a batch
-``_policy``     A TensorDict policy, run without its per-call plumbing
-``_heads``      The usual last modules of a policy, likewise
-``_networks``   The perceptron inside a policy, likewise
-``_copies``     Copies that later steps cannot change
-``_record``     Stacking them
-``_layout``     The same keys and dtypes in every batch of a collection
-``_checks``     Errors that name their cause
-=============== ==========================================================================
+================== =======================================================================
+``_replaying``     The idea: a recorded step, repeated in the same memory
+``_runner``        When to record, and what to do when a recording no longer holds
+``_recorded``      Recording a step; ``_recordable`` says whether that may be tried
+``_memory``        The memory of a recorded step's inputs, and of a batch
+``_engine``        One step without a recording: act, step the env, copy, advance, reset
+``_paths``         Which of TorchRL's methods an env lets the engine stand in for
+``_direct``        ``env.step`` without its look-ups; ``_gym`` and ``_transforms`` are parts
+``_advance``       From one step's outcome to the next step's input
+``_resets``        New episodes for some members of a batch; ``_trajectories`` numbers them
+``_random``        Random actions
+``_copies``        Copies that later steps cannot change; ``_record`` and ``_columns`` stack
+``_layout``        The same keys and dtypes in every batch of a collection
+``_checks``        Errors that name their cause
+================== =======================================================================
+
+``_rollout``, ``_collect``, ``_collector`` and ``_explaining`` hold what users call.
 """
 
 from rlnb.rollouts._collect import Collection, collect

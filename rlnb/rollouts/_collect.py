@@ -17,7 +17,8 @@ from rlnb.rollouts import _checks
 from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._layout import conform, has_new_entries, layout_of_step
 from rlnb.rollouts._random import masks_of
-from rlnb.rollouts._runner import Runner
+from rlnb.rollouts._record import Recorder
+from rlnb.rollouts._runner import Job, Runner
 
 
 def collect(
@@ -146,14 +147,17 @@ class Collection:
         runner = self._current_runner()
         # Unset while the env runs ahead of it, so that an interrupt leads to a reset.
         data, self._data = self._data, None
-        batch, data = runner.batch(
-            self._start() if data is None else data,
+        data = self._start() if data is None else data
+        frames_left = self.total_frames - self.frames if self.total_frames >= 0 else math.inf
+        job = Job(
             self._steps,
+            later=self._steps * (frames_left / self._frames_per_batch - 1),
             at_random=self.frames < self.init_random_frames,
-            expected=self._steps * len(self) if self.total_frames >= 0 else math.inf,
             new_ids=self._new_ids,
         )
-        batch = conform(batch, self._layout)
+        recorder = Recorder(data.ndim)
+        data = runner.run(data, job, recorder)
+        batch = conform(recorder.result(), self._layout)
         self._data = data
         return batch
 

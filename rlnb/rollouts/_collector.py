@@ -17,7 +17,10 @@ from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._layout import conform, has_new_entries, without_private
 from rlnb.rollouts._random import masks_of
-from rlnb.rollouts._runner import Runner
+from rlnb.rollouts._record import Recorder
+from rlnb.rollouts._recorded import data_obstacles
+from rlnb.rollouts._runner import Job, Runner
+from rlnb.versions import untried
 
 _BACKEND_OPTIONS = ("backend", "backend_options", "num_collectors", "sync")
 
@@ -59,7 +62,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     capture: bool | None = None
     _runner: Runner | None = None
-    _was_interrupted = False
+    _was_interrupted = _buffer_is_shrunk = False
 
     def __init__(
         self, create_env_fn: Any, policy: Any = None, *, capture: bool | None = None, **options: Any
@@ -81,7 +84,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def _obstacles(self) -> list[Reason]:
         """The options that send each batch through TorchRL's own loop."""
-        found = []
+        found = list(filter(None, [untried()]))
         if self.compiled_policy or self.cudagraphed_policy:
             name = "compile_policy" if self.compiled_policy else "cudagraph_policy"
             cause = "TorchRL's loop calls a compiled policy."
@@ -128,8 +131,10 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             if self._was_interrupted:
                 insides.start_again()
                 self._was_interrupted = False
+            if self._buffer_is_shrunk and (self.return_same_td or self._obstacles()):
+                insides.buffer, self._buffer_is_shrunk = deep_copy(insides.buffer), False
             if self._obstacles():
-                if self._runner is not None:  # rlnb's loop may use the pending tensors again
+                if self._runner is not None:  # its unset flags are one shared tensor
                     self._runner, insides.pending = None, deep_copy(insides.pending)
                 return super().rollout()
             with torch.no_grad():
@@ -147,15 +152,17 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
         if self.reset_at_each_iter:
             insides.reset_for_batch()
         runner = self._current_runner()
+        job = Job(
+            self.frames_per_batch,
+            later=insides.frames_left / self.n_env - self.frames_per_batch,
+            at_random=insides.plays_at_random(),
+            new_ids=insides.new_ids if self.track_traj_ids else None,
+            lock=insides.weight_lock,
+        )
+        recorder = Recorder(insides.pending.ndim)
         with set_exploration_type(self.exploration_type):
-            batch, insides.pending = runner.batch(
-                insides.pending,
-                self.frames_per_batch,
-                at_random=insides.plays_at_random(),
-                expected=self.total_frames / self.n_env,
-                new_ids=insides.new_ids if self.track_traj_ids else None,
-                lock=insides.weight_lock,
-            )
+            insides.pending = runner.run(insides.pending, job, recorder)
+        batch = recorder.result()
         buffer = insides.buffer
         if buffer is None:
             batch = move(batch, self.storing_device)
@@ -167,7 +174,11 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def _lay_out(self, insides: Insides) -> None:
         buffer = insides.buffer
-        self._layout = layout = None if buffer is None else buffer[..., 0]
+        self._layout = layout = None if buffer is None else buffer[..., 0].clone()
+        if layout is not None and not self.return_same_td and not data_obstacles(layout):
+            # Each batch gets memory of its own, so one step of TorchRL's buffer is enough.
+            insides.buffer = layout.unsqueeze(-1).expand(buffer.shape).refine_names(*buffer.names)
+            self._buffer_is_shrunk = True
         self._has_private_keys = layout is None or (
             len(list(layout.keys(True))) != len(list(without_private(layout).keys(True)))
         )

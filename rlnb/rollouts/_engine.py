@@ -14,12 +14,12 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
+from rlnb.networks import Caller
 from rlnb.rollouts import _checks
 from rlnb.rollouts._advance import Advance
 from rlnb.rollouts._copies import Copier
 from rlnb.rollouts._direct import DirectStep
 from rlnb.rollouts._paths import Settings, route_for
-from rlnb.rollouts._policy import run_policy
 from rlnb.rollouts._random import Policy, random_policy
 from rlnb.rollouts._resets import Reset
 
@@ -69,6 +69,7 @@ class Engine:
         is_kept: bool = False,
     ) -> None:
         self.env, self.policy, self.casts, self.is_watched = env, policy, casts, is_watched
+        self.call_policy = None if policy is None else Caller(policy)
         self.policy_device = _device_of_policy(policy) if casts else None
         # A callback, or a policy that is any function, may write to the data or edit the env.
         self.is_exposed = is_watched or not (
@@ -109,13 +110,13 @@ class Engine:
     def reset_finished(self) -> Reset:
         return Reset(self.env)
 
-    def act(self, data: TensorDictBase, run: Policy | None = None) -> TensorDictBase:
-        """Add the policy's action to ``data``. ``run`` is another way to call the policy."""
-        if self.policy is None:
+    def act(self, data: TensorDictBase) -> TensorDictBase:
+        """Add the policy's action to ``data``."""
+        if self.call_policy is None:
             return self.act_at_random(data)
         given = data if self.policy_device is None else move(data, self.policy_device)
         try:
-            result = run_policy(self.policy, given) if run is None else run(given)
+            result = self.call_policy(given)
         except Exception as error:
             _checks.explain_policy_failure(error, self.policy, given)
             _checks.add_note(error, f"The policy raised this at step {self.steps}.")

@@ -1,17 +1,84 @@
-"""``explain`` for envs and collectors, and ``rollout_path``."""
+"""``explain`` for envs and collectors, and ``rollout_path``. They ask the objects that step."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tensordict import TensorDictBase
+from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
-from rlnb.rollouts._checks import check_env, check_policy
-from rlnb.rollouts._paths import route_for
-from rlnb.rollouts._policy import describe_policy
+from rlnb._internals.collectors import Insides
+from rlnb.explaining import Explanation, Reason, explain
+from rlnb.rollouts._checks import check_capture, check_env, check_policy
+from rlnb.rollouts._collect import Collection
+from rlnb.rollouts._collector import Collector
+from rlnb.rollouts._engine import Engine
+from rlnb.rollouts._runner import Runner
+
+_CALLS = {
+    "gymnasium": "Gymnasium's step, without TorchRL's wrapper",
+    "direct": "the env's _step, without env.step around it",
+    "general": "the env's own public methods",
+}
+
+
+def _describe(subject: Any, runner: Runner, data: TensorDictBase | None) -> Explanation:
+    route = runner.engine.route
+    reasons = tuple(dict.fromkeys(runner.obstacles(data) + runner.refusals))
+    calls = _CALLS["gymnasium" if route.uses_gym else "direct" if route.is_direct else "general"]
+    facts: dict[str, Any] = {"each step calls": calls}
+    if not isinstance(subject, EnvBase):
+        is_recorded = runner.recorded_step or runner.recorded_policy
+        facts["the policy is"] = "replayed" if is_recorded else "called"
+        facts["steps replayed whole"] = runner.replayed
+    return Explanation(type(subject).__name__, not reasons, reasons, facts)
+
+
+@explain.register(EnvBase)
+def _explain_env(env: EnvBase, policy: Any = None, *, capture: bool | None = None) -> Explanation:
+    check_policy(policy)
+    check_capture(capture)
+    return _describe(env, Runner(Engine(env, policy), capture), None)
+
+
+@explain.register(Collection)
+def _explain_collection(collection: Collection) -> Explanation:
+    return _describe(collection, collection._current_runner(), collection._data)
+
+
+@explain.register(Collector)
+def _explain_collector(collector: Collector) -> Explanation:
+    if collector.closed:
+        raise RuntimeError("The collector has been shut down. Explain it before shutdown().")
+    if obstacles := collector._obstacles():
+        facts = {"each step calls": "TorchRL's loop"}
+        return Explanation(type(collector).__name__, False, tuple(obstacles), facts)
+    # Its last batch closes the env, which a look at the env might open again.
+    is_over = collector._runner is not None and Insides(collector).frames_left <= 0
+    runner = collector._runner if is_over else collector._current_runner()
+    return _describe(collector, runner, Insides(collector).pending)  # type: ignore[arg-type]
+
+
+@explain.register(BaseCollector)
+def _explain_torchrls_collector(collector: BaseCollector) -> Explanation:
+    name, workers = type(collector).__name__, getattr(collector, "collector_class", False)
+    if isinstance(workers, type) and issubclass(workers, Collector):
+        facts = {"workers": "rlnb.Collector; explain their env and policy for the rest"}
+        return Explanation(name, True, (), facts)
+    cure = "Use rlnb.Collector." if workers is False else "Pass collector_class=rlnb.Collector."
+    return Explanation(name, False, (Reason(name, "It takes its steps in TorchRL's loop.", cure),))
 
 
 @dataclass(frozen=True)
 class RolloutPath:
+    """How an env is stepped, and why. Print it to read the reasons.
+
+    Attributes:
+        name: ``"gymnasium"`` if the Gymnasium env is called directly, ``"direct"`` if the env's
+            ``_step`` is, and ``"general"`` if TorchRL's public stepping methods are.
+        reasons: what each step calls, then the reasons that ``rlnb.explain(env, policy)`` gives.
+    """
+
     name: Literal["gymnasium", "direct", "general"]
     reasons: tuple[str, ...]
 
@@ -20,10 +87,12 @@ class RolloutPath:
 
 
 def rollout_path(env: EnvBase, policy: Any = None) -> RolloutPath:
+    """``rlnb.explain(env, policy)``, with a short name for the way in which ``env`` is stepped.
+
+    Every way gives the same data. This neither steps the env nor calls the policy.
+    """
     check_env(env)
-    check_policy(policy)
-    route = route_for(env)
-    reasons = (*route.reasons, *(() if policy is None else describe_policy(policy)))
-    if route.uses_gym:
-        return RolloutPath("gymnasium", reasons)
-    return RolloutPath("direct" if route.is_direct else "general", reasons)
+    explanation = explain(env, policy)
+    calls = explanation.facts["each step calls"]
+    name: Any = next(name for name, words in _CALLS.items() if words == calls)
+    return RolloutPath(name, (f"Each step calls {calls}.", *explanation.reasons))

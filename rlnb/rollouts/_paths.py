@@ -27,6 +27,7 @@ from rlnb._internals.specs import specs_of
 from rlnb.explaining import Reason
 from rlnb.rollouts._checks import check_spaces
 from rlnb.rollouts._transforms import TransformStep, fast_step
+from rlnb.versions import untried
 
 
 @dataclass
@@ -56,6 +57,8 @@ def envs_in(env: EnvBase) -> Iterator[EnvBase]:
 
 def route_for(env: EnvBase) -> Route:
     route, name = Route(inner=env), type(env).__name__
+    if reason := untried():
+        return Route(env, delegates=True, reasons=[reason])
     parts = list(envs_in(env))
     for part in parts:
         if isinstance(part, GymWrapper):

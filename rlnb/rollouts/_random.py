@@ -12,6 +12,7 @@ from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 from rlnb._internals import rollouts as private
 from rlnb._internals.modules import put
 from rlnb.rollouts._paths import envs_in
+from rlnb.versions import untried
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -55,7 +56,11 @@ def random_policy(env: EnvBase) -> Policy:
 def _unmasked_policy(env: EnvBase) -> Policy:
     """``env.rand_action``, with the same draws but no TensorDict built to hold them."""
     inner = env.base_env if type(env) is TransformedEnv else env
-    if "rand_action" in vars(env) or private.overridden(inner, EnvBase, ["rand_action"]):
+    if (
+        untried()
+        or "rand_action" in vars(env)
+        or private.overridden(inner, EnvBase, ["rand_action"])
+    ):
         return env.rand_action
     spec = env.full_action_spec
     is_flat = type(spec) is Composite and all(type(key) is str for key in env.action_keys)

@@ -9,10 +9,11 @@ from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
-from rlnb.rollouts import _checks
+from rlnb.rollouts import _checks, _runner
 from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._random import Policy
 from rlnb.rollouts._record import Recorder
+from rlnb.versions import untried
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
 
@@ -36,11 +37,12 @@ def rollout(
     trust_policy: bool = False,
     storing_device: torch.device | str | int | None = None,
     set_state: bool | None = False,
+    capture: bool | None = None,
 ) -> TensorDictBase:
     """Run ``policy`` in ``env`` and return what ``env.rollout`` returns for the same seed.
 
     Args:
-        env: any TorchRL env. ``rollout_path`` says how it will be stepped.
+        env: any TorchRL env. ``rlnb.explain`` says how it will be stepped.
         max_steps: the most steps to take.
         policy: a function or module on a TensorDict, or one from observations to actions.
             Without one, actions are random.
@@ -58,12 +60,18 @@ def rollout(
         trust_policy: call the policy on the TensorDict, whatever its signature.
         storing_device: the device of the result.
         set_state: passed to ``env.reset``.
+        capture: whose code a long rollout without gradients may record once and then replay.
+            None: torch's and TorchRL's. True: yours too. False: nobody's.
 
     Returns:
         The steps, with batch size ``[*env.batch_size, steps]``; the last dimension is "time".
     """
     _checks.check_env(env)
+    if untried():
+        given = {name: value for name, value in locals().items() if name not in ("env", "capture")}
+        return env.rollout(**given)
     _checks.check_policy(policy)
+    _checks.check_capture(capture)
     max_steps = _checks.as_count("max_steps", max_steps, least=1)
     if break_when_any_done and break_when_all_done:
         raise TypeError("Set at most one of break_when_any_done and break_when_all_done.")
@@ -99,8 +107,14 @@ def rollout(
         _checks.warn_of_lost_memory(policy, data)
         engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=callback is not None)
         recorder = Recorder(data.ndim, return_contiguous, engine.is_watched)
-        for row in loop(engine, copy_containers(data), max_steps, callback):
-            recorder.append(row if device is None else move(row, device))
+        data = copy_containers(data)
+        may_replay = not (engine.is_watched or break_when_all_done or torch.is_grad_enabled())
+        if may_replay and device is None and max_steps >= _runner.PAYBACK:
+            job = _runner.Job(max_steps, resets=loop is _through_resets, resets_last=False)
+            _runner.Runner(engine, capture).run(data, job, recorder)
+        else:
+            for row in loop(engine, data, max_steps, callback):
+                recorder.append(row if device is None else move(row, device))
     except BaseException as error:
         _checks.recover(env, error)
         raise

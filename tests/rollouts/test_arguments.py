@@ -33,7 +33,7 @@ def test_the_signature_is_torchrls():
         parameters = list(inspect.signature(function).parameters.values())[1:]
         return [(each.name, each.kind, each.default) for each in parameters]
 
-    assert described(rlnb.rollout) == described(EnvBase.rollout)
+    assert described(rlnb.rollout)[:-1] == described(EnvBase.rollout)
 
 
 @every_env

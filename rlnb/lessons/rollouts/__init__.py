@@ -1,9 +1,11 @@
 """Lesson 8: the naive rollout, the workloads and the exercises."""
 
 from rlnb.lessons.rollouts._benchmarks import BENCHMARKS
-from rlnb.lessons.rollouts._envs import Drift, Tally, make_policy
+from rlnb.lessons.rollouts._collectors import batched_pendulums, collector_race, vector_pendulums
+from rlnb.lessons.rollouts._envs import Drift, Tally, make_actor, make_policy
 from rlnb.lessons.rollouts._exercises import (
     EXERCISES,
+    fast_record,
     partial_reset,
     safe_record,
     trajectory_ids,
@@ -19,6 +21,7 @@ from rlnb.lessons.rollouts._workloads import (
 )
 from rlnb.rollouts._copies import save_inputs
 from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts import _replaying as replaying
 
 __all__ = [
     "BENCHMARKS",
@@ -27,7 +30,11 @@ __all__ = [
     "Engine",
     "Tally",
     "agrees_with_torchrl",
+    "batched_pendulums",
+    "collector_race",
+    "fast_record",
     "ladder",
+    "make_actor",
     "make_policy",
     "memory",
     "move",
@@ -35,8 +42,10 @@ __all__ = [
     "partial_reset",
     "pendulum_collection",
     "pendulum_rollouts",
+    "replaying",
     "safe_record",
     "save_inputs",
     "torch_rollouts",
     "trajectory_ids",
+    "vector_pendulums",
 ]

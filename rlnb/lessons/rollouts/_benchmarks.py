@@ -4,24 +4,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import gymnasium
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-from torch import nn
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs import (
     EnvBase,
     GymEnv,
-    GymWrapper,
     InitTracker,
     ObservationNorm,
     RewardSum,
     SerialEnv,
     StepCounter,
 )
-from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal
+from torchrl.modules import MLP, EGreedyModule, QValueActor
 
 from rlnb.lab import Benchmark
 from rlnb.lessons import cue_recall
-from rlnb.lessons.rollouts._envs import Drift, make_policy
+from rlnb.lessons.rollouts._collectors import (
+    as_in_ppo,
+    as_in_sac,
+    collector_race,
+    vector_pendulums,
+    worker_race,
+)
+from rlnb.lessons.rollouts._envs import Drift, make_actor, make_policy
 from rlnb.lessons.rollouts._workloads import (
     Candidates,
     collections,
@@ -43,12 +47,6 @@ def _large_observations() -> Candidates:
     return race(Drift(batch=8, size=84 * 84), policy, steps=50, naive=False)
 
 
-def _vector_pendulum() -> EnvBase:
-    makers = [partial(gymnasium.make, "Pendulum-v1")] * 4
-    mode = gymnasium.vector.AutoresetMode.SAME_STEP
-    return GymWrapper(gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode))
-
-
 def _type_checked_pendulum() -> EnvBase:
     env = _pendulum()
     env.run_type_checks = True
@@ -63,14 +61,7 @@ def _dqn_collection() -> Candidates:
 
 
 def _sac_collection() -> Candidates:
-    network = nn.Sequential(MLP(3, 2, num_cells=[64, 64]), NormalParamExtractor())
-    actor = ProbabilisticActor(
-        TensorDictModule(network, ["observation"], ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        distribution_class=TanhNormal,
-        distribution_kwargs={"low": -2.0, "high": 2.0},
-    )
-    return collections(_pendulum, actor, frames=1)
+    return collections(_pendulum, make_actor(return_log_prob=False), frames=1)
 
 
 def _recurrent_collection() -> Candidates:
@@ -104,6 +95,47 @@ BENCHMARKS = [
     _row("torch-32", "Rollout, a light torch env, batch 32, random", torch_rollouts, 2, width=None),
     _row("torch-32-mlp", "Rollout, a light torch env, batch 32, MLP policy", torch_rollouts, 2),
     _row("collect-4", "collect, Pendulum, MLP policy, 4 frames a batch", pendulum_collection, 2.5),
+    _row("collector", "Collector, Pendulum, PPO actor, 200 frames a batch", collector_race, 5),
+    _row("collector-4", "Collector, the same, 4 frames a batch", collector_race, 4, frames=4),
+    _row(
+        "collector-transforms",
+        "Collector, with ObservationNorm, ClipTransform, RewardSum and StepCounter",
+        collector_race,
+        4,
+        make_env=as_in_ppo,
+    ),
+    _row(
+        "collector-one-worker",
+        "Collector, ParallelEnv(1, serial_for_single=True) with four transforms",
+        collector_race,
+        4,
+        make_env=partial(as_in_sac, 1),
+    ),
+    _row(
+        "collector-serial",
+        "Collector, SerialEnv(8) with the same transforms",
+        collector_race,
+        3.5,
+        make_env=partial(as_in_sac, 8),
+    ),
+    _row(
+        "collector-torch",
+        "Collector, a light torch env, batch 32, capture=True",
+        collector_race,
+        4,
+        make_env=Drift,
+        frames=32 * 200,
+        capture=True,
+    ),
+    _row(
+        "collector-policy",
+        "Collector, the same without capture=True: the policy alone is replayed",
+        collector_race,
+        make_env=Drift,
+        frames=32 * 200,
+    ),
+    _row("collector-off", "Collector, Pendulum, capture=False", collector_race, capture=False),
+    _row("collector-workers", "Two worker processes, Pendulum, 2,000 frames a batch", worker_race),
     _row("collect-dqn", "collect, CartPole, ε-greedy, 4 frames a batch", _dqn_collection),
     _row("collect-sac", "collect, Pendulum, TanhNormal actor, 1 frame a batch", _sac_collection),
     _row("collect-lstm", "collect, cue recall, LSTM actor, 32 episodes", _recurrent_collection),
@@ -117,7 +149,10 @@ BENCHMARKS = [
         transforms=_normalised,
     ),
     _row(
-        "vector", "Rollout, a vector env of 4 Pendulums", _other_rollouts, make_env=_vector_pendulum
+        "vector",
+        "Rollout, a vector env of 4 Pendulums",
+        _other_rollouts,
+        make_env=partial(vector_pendulums, 4),
     ),
     _row(
         "serial",

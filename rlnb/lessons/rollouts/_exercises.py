@@ -1,13 +1,15 @@
-"""Three pieces of a collector, for the reader to write."""
+"""Pieces of a collector, for the reader to write."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlnb.lab import Exercise
+from rlnb import lab
+from rlnb.rollouts._replaying import replay_steps
 
 
 def record_copies(step: Callable[[], dict[str, Any]], steps: int) -> dict[str, Tensor]:
@@ -46,13 +48,13 @@ def restart_finished(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
 
 
 def _states() -> Iterator[tuple[Any, ...]]:
-    for shape in [(2,), (2, 1), (2, 2), (3, 2), (3, 3, 3), (1, 4), (5, 2, 4)]:
+    for shape in [(2,), (2, 1), (2, 2), (3, 2), (3, 3, 3), (1, 4), (5, 2, 4), (24, 2)]:
         state = torch.randint(1, 10, shape).float()
-        yield state, -state, torch.arange(shape[0]) % 2 == 0
-
-
-def _with_its_input(function: Callable[..., Any], state: Tensor, *others: Any) -> dict[str, Any]:
-    return {"result": function(state, *others), "state afterwards": state}
+        yield (
+            state.clone().requires_grad_(),
+            (-state).requires_grad_(),
+            torch.arange(shape[0]) % 2 == 0,
+        )
 
 
 def number_trajectories(done: Tensor) -> Tensor:
@@ -75,7 +77,94 @@ def _flags() -> Iterator[tuple[Any, ...]]:
         yield (torch.rand(envs, steps) < 0.3,)
 
 
-safe_record = Exercise(record_copies, _simulators)
-partial_reset = Exercise(restart_finished, _states, run=_with_its_input)
-trajectory_ids = Exercise(number_trajectories, _flags)
-EXERCISES = [safe_record, partial_reset, trajectory_ids]
+def _stack_of(convert: Callable[[Any], Tensor], step: Any, steps: int) -> dict[str, Tensor]:
+    rows = [{key: convert(array) for key, array in step().items()} for _ in range(steps)]
+    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+
+
+def _restart_in_place(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
+    state[done] = fresh[done]
+    return state
+
+
+def _restart_one_by_one(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
+    return torch.stack([fresh[i] if done[i] else state[i] for i in range(len(done))])
+
+
+def record_in_place(step: Callable[[], dict[str, Any]], steps: int) -> dict[str, Tensor]:
+    first = step()
+    columns = {key: np.empty((steps, *array.shape), array.dtype) for key, array in first.items()}
+    for t in range(steps):
+        for key, array in (step() if t else first).items():
+            columns[key][t] = array  # an assignment copies
+    return {key: torch.from_numpy(column) for key, column in columns.items()}
+
+
+def _all_as_floats(step: Any, steps: int) -> dict[str, Tensor]:
+    return {key: column.float() for key, column in record_in_place(step, steps).items()}
+
+
+def _wastes_a_step(step: Any, steps: int) -> dict[str, Tensor]:
+    step()
+    return record_in_place(step, steps)
+
+
+def _by_replay_steps(simulator: _Simulator, steps: int) -> dict[str, Tensor]:
+    state = simulator.state
+    columns = {key: np.empty((steps, *array.shape), array.dtype) for key, array in state.items()}
+    row = [(state[key], column) for key, column in columns.items()]
+    replay_steps(simulator, row, [], [], 0, steps)  # type: ignore[arg-type]
+    return {key: torch.from_numpy(column) for key, column in columns.items()}
+
+
+def _record_race(answer: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
+    runs = {"naive": record_copies, "yours": answer, "rlnb": _by_replay_steps}
+    return {name: partial(lambda run: run(_Simulator(3), 200), run) for name, run in runs.items()}
+
+
+safe_record = lab.Exercise(
+    record_copies,
+    _simulators,
+    mistakes={
+        partial(_stack_of, torch.as_tensor): "Every row still points at the simulator's arrays.",
+        partial(_stack_of, lambda array: torch.tensor(array).float()): "Keep each array's dtype.",
+    },
+)
+partial_reset = lab.Exercise(
+    restart_finished,
+    _states,
+    unchanged=["state"],
+    gradients=True,
+    rules=[lab.no_loop],
+    mistakes={
+        lambda state, fresh, done: torch.where(done, fresh, state): (
+            "Broadcasting aligns the last dimensions, and the flags belong to the first."
+        ),
+        lambda state, fresh, done: _restart_in_place(state.detach(), fresh.detach(), done): (
+            "Make a new tensor: the old one holds the episode's last observation."
+        ),
+        _restart_one_by_one: "One masked operation serves all the envs.",
+    },
+)
+trajectory_ids = lab.Exercise(
+    number_trajectories,
+    _flags,
+    mistakes={
+        lambda done: done.cumsum(1) - done.long(): "No two envs may have the same id.",
+        lambda done: number_trajectories(done.roll(-1, 1)): (
+            "The step that is done still belongs to the old episode."
+        ),
+    },
+)
+fast_record = lab.Exercise(
+    record_in_place,
+    _simulators,
+    rules=[lab.at_most(operations=8)],
+    mistakes={
+        record_copies: "Lay out one NumPy array for each key, and assign each step to its row.",
+        _all_as_floats: "Give each column the dtype of its array.",
+        _wastes_a_step: "The step that shows you the shapes is the first row.",
+    },
+    contenders=_record_race,
+)
+EXERCISES = [safe_record, partial_reset, trajectory_ids, fast_record]

@@ -1,0 +1,199 @@
+"""Recording one step, and connecting what it left behind to ``replay_steps``.
+
+A step has up to three parts: the policy, a Gymnasium simulator, and the rest of the env. The first
+and the last are recorded, and each reads its inputs where the part before left them. The functions
+that are recorded close over no object of the engine that changes, since a recording holds only
+while all that it saw stays as it was.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict, TensorDictBase
+
+from rlnb._internals.containers import copy_containers, entries_of
+from rlnb._internals.rollouts import version_of
+from rlnb.explaining import Reason
+from rlnb.recording import Recording, record
+from rlnb.rollouts._copies import deep_copy
+from rlnb.rollouts._direct import DirectStep
+from rlnb.rollouts._engine import Engine
+from rlnb.rollouts._memory import Inputs, is_like, is_plain, lay_out, leaves
+from rlnb.rollouts._random import Policy
+from rlnb.rollouts._recordable import runs_foreign_simulator
+
+Step = tuple[TensorDictBase, TensorDictBase, bool]  # as `Engine.step` returns it
+NO_LOCK: AbstractContextManager[Any] = nullcontext()
+
+_CHANGING = Reason("the data", "Its keys, shapes or dtypes differ from one step to the next.")
+
+
+def data_obstacles(data: TensorDictBase) -> list[Reason]:
+    cause = "Only dense tensors on the CPU, without gradients, are replayed."
+    odd = [path for path, value in leaves(data).items() if not is_plain(value)]
+    return [Reason("/".join(path) or "the data", cause) for path in odd]
+
+
+def _act(policy: Policy, data: TensorDictBase) -> Any:
+    data = copy_containers(data)
+    result = policy(data)
+    return data if result is data else data.update(result)
+
+
+def _versions(data: TensorDictBase) -> dict[Any, float]:
+    return {path: version_of(value) for path, value in leaves(data).items() if is_plain(value)}
+
+
+class RecordedPolicy:
+    """The policy alone, for an env that cannot be recorded. Making one calls the policy once."""
+
+    def __init__(self, policy: Policy, data: TensorDictBase) -> None:
+        self.inputs = Inputs(data)
+        before, versions = self.inputs.data, _versions(self.inputs.data)
+        self.recording = record(lambda: _act(policy, before))
+        self.acted = acted = self.recording.result
+        found, later = leaves(acted), _versions(acted)
+        self.reasons = [*self.recording.reasons, *data_obstacles(acted)]
+        if not found.keys() >= self.inputs.tensors.keys():
+            self.reasons.append(_CHANGING)
+        written = [
+            path
+            for path, value in found.items()
+            if value is not self.inputs.tensors.get(path) or later[path] != versions[path]
+        ]
+        self.outputs = acted if self.reasons else acted.select(*written)
+
+    def act(self, data: TensorDictBase) -> TensorDictBase | None:
+        """``policy(data)``; or None, with nothing done, if the recording does not hold."""
+        recording = self.recording
+        if not (recording.is_current() and self.inputs.load(data) and recording.replay()):
+            return None
+        return _merge(data, self.outputs)
+
+
+def _merge(data: Any, outputs: Any) -> Any:
+    entries = entries_of(data)
+    for key, value in entries_of(outputs).items():
+        is_shared_group = type(value) is TensorDict and key in entries
+        entries[key] = _merge(entries[key], value) if is_shared_group else deep_copy(value)
+    return data
+
+
+class RecordedStep:
+    """The policy and the env. Making one takes a real step, which is then in ``first``."""
+
+    def __init__(self, engine: Engine, policy: Policy, data: TensorDictBase) -> None:
+        assert engine.direct is not None
+        self.engine, self.direct = engine, engine.direct
+        self.lock, self.has_failed, self.is_half_done = NO_LOCK, False, False
+        self.inputs = Inputs(data)
+        direct, before = self.direct, self.inputs.data
+
+        def act() -> tuple[Any, Any]:
+            acted = _act(policy, before)
+            return acted, direct.invert(acted) if direct.gym else None
+
+        self.acting = record(act)
+        self.acted, self.given = self.acting.result
+        inputs, versions = engine.copier.save(self.acted), _versions(self.acted)
+        self.raw = deep_copy(direct.gym(self.given)) if direct.gym else None
+        self.stepping: Recording | None = None
+        finish = _finisher(direct, self.acted, self.given, self.raw)
+        if direct.gym and direct.inner is direct.env:  # nothing is left to compute
+            self.stepped = finish()
+        else:
+            self.stepping = record(finish)
+            self.stepped = self.stepping.result
+        row, following, ended = self._conclude(self.stepped, inputs)
+        self.first = row, deep_copy(following), ended
+
+        self.recordings = [self.acting] if self.stepping is None else [self.acting, self.stepping]
+        self.reasons = [reason for each in self.recordings for reason in each.reasons]
+        self.reasons += data_obstacles(self.stepped)
+        if _versions(self.acted) != versions:
+            cause = "Its step writes into the tensors that it is given."
+            self.reasons.append(Reason(type(direct.inner).__name__, cause, "Return new tensors."))
+        if not self.reasons:
+            self._connect(leaves(following))
+
+    def _conclude(self, stepped: TensorDictBase, inputs: Any) -> Step:
+        row, ended = self.engine.copier.row(stepped, inputs)
+        self.engine.copier.forget()
+        return row, self.engine.advance.successor(stepped), ended
+
+    def _connect(self, following: dict[Any, Any]) -> None:
+        row, own = list(leaves(self.stepped).values()), self.inputs.tensors
+        places = {id(tensor): place for place, tensor in enumerate(row)}
+        if following.keys() != own.keys() or not all(
+            id(value) in places and is_like(value, own[path]) for path, value in following.items()
+        ):
+            self.reasons.append(_CHANGING)
+            return
+        self.values = [tensor.numpy() for tensor in row]
+        self.carried = [
+            (self.inputs.arrays[path], places[id(value)])
+            for path, value in following.items()
+            if value is not own[path]
+        ]
+        flags = (self.stepped.get("next").get(key) for key in self.engine.env.done_keys)
+        self.flags = [flag.numpy() for flag in {id(flag): flag for flag in flags}.values()]
+        gym = self.direct.gym
+        self.simulate = gym.bind(self.given, self.raw) if gym else None
+        self.is_suspicious = runs_foreign_simulator(self.engine.env)
+        # Such as VecNorm's, whose statistics several processes may share.
+        locks = [vars(each).get("lock") for each in self.engine.route.transforms]
+        self.locks = list({id(lock): lock for lock in locks if lock is not None}.values())
+
+    def is_current(self) -> bool:
+        return self.engine.direct is self.direct and all(r.is_current() for r in self.recordings)
+
+    def resume_from(self, data: TensorDictBase) -> bool:
+        """Get ready to replay from ``data``, after other code has run."""
+        self.has_failed = not (self.is_current() and self.inputs.load(data))
+        return not self.has_failed
+
+    def lay_out(self, steps: int) -> tuple[TensorDict, list[Any], list[Any]]:
+        """An unwritten batch, and the ``row`` and ``carried`` that ``replay_steps`` takes."""
+        columns: list[np.ndarray] = []
+        batch = lay_out(self.stepped, self.stepped.ndim, steps, columns)
+        carried = [(value, columns[place]) for value, place in self.carried]
+        return batch, list(zip(self.values, columns, strict=True)), carried
+
+    def step(self) -> bool:
+        """One more step in the same memory, or False if a recording does not hold for it."""
+        self.has_failed = True
+        if self.is_suspicious and not self.is_current():
+            return False
+        with self.lock:
+            if not self.acting.replay():
+                return False
+        if self.simulate is not None:
+            self.simulate()
+        if self.stepping is not None and not _holding(self.locks, self.stepping.replay):
+            self.is_half_done = True
+            return False
+        self.has_failed = False
+        return True
+
+    def finish_step(self) -> Step:
+        """Complete, without a recording, the step that is half done."""
+        acted = deep_copy(self.acted)
+        inputs = self.engine.copier.save(acted)
+        raw = None if self.raw is None else deep_copy(self.raw)
+        return self._conclude(_finisher(self.direct, acted, self.given, raw)(), inputs)
+
+
+def _finisher(direct: DirectStep, acted: Any, given: Any, raw: Any) -> Callable[[], Any]:
+    """All that follows the simulator; or, without one, all that follows the policy."""
+    if raw is None:
+        return lambda: direct.step(copy_containers(acted))
+    return lambda: direct.finish(*map(copy_containers, (acted, given, raw)))
+
+
+def _holding(locks: list[Any], function: Callable[[], bool]) -> bool:
+    if not locks:
+        return function()
+    with locks[0]:
+        return _holding(locks[1:], function)

@@ -1,0 +1,9 @@
+import pytest
+
+from rlnb.rollouts import _runner
+
+
+@pytest.fixture
+def records_early(monkeypatch):
+    """Record after a few steps, however few are to come."""
+    monkeypatch.setattr(_runner, "PAYBACK", 0)
