@@ -1,15 +1,19 @@
 """The private parts of TorchRL's ``Collector``, under names that rlnb's subclass can use."""
 
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
-from torchrl.collectors._single import _CollectorMeta as CollectorMeta
-from torchrl.collectors._single import _get_service_backend as backend_of_context
 
-__all__ = ["CollectorMeta", "Insides", "backend_of_context"]
+__all__ = ["Insides", "backend_of_context"]
+
+
+def backend_of_context() -> str | None:
+    """The backend that an enclosing ``service_backend`` block has chosen."""
+    return sys.modules[Collector.__module__]._get_service_backend()
 
 
 class Insides:

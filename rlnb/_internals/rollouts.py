@@ -1,12 +1,12 @@
 """The private parts of TorchRL's envs, transforms and modules that the stepping engine reaches."""
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torchrl.data import tensor_specs
 from torchrl.envs import (
     Compose,
@@ -17,11 +17,7 @@ from torchrl.envs import (
     Transform,
     TransformedEnv,
 )
-from torchrl.envs.utils import (
-    _aggregate_end_of_traj,
-    _make_compatible_policy,
-    _terminated_or_truncated,
-)
+from torchrl.envs import utils as env_utils
 
 Step = Callable[[TensorDictBase], TensorDictBase]
 
@@ -124,19 +120,19 @@ def post_step_hook(env: EnvBase) -> Callable[..., tuple[TensorDictBase, TensorDi
 
 def is_finished(env: EnvBase, data: TensorDictBase) -> bool:
     """Whether any episode is over. Of nested done flags, only the outermost count."""
-    return bool(_terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=None))
+    return bool(env_utils._terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=None))
 
 
 def finished_members(env: EnvBase, data: TensorDictBase) -> torch.Tensor | None:
     """Where a top-level done flag is set, or None if there is no such place."""
     marked = data.copy()
-    _terminated_or_truncated(marked, full_done_spec=env.full_done_spec, key="_finished")
+    env_utils._terminated_or_truncated(marked, full_done_spec=env.full_done_spec, key="_finished")
     return marked.get("_finished", None)
 
 
 def ended_members(outcome: TensorDictBase, done_keys: list[Any]) -> torch.Tensor:
     """A mask of the batch's shape: where any of these flags is set."""
-    return _aggregate_end_of_traj(outcome, done_keys=done_keys)
+    return env_utils._aggregate_end_of_traj(outcome, done_keys=done_keys)
 
 
 def collections_in(env: EnvBase) -> list[Iterable[Any]]:
@@ -165,11 +161,6 @@ def copies_through_buffers(env: SerialEnv) -> bool:
     return bool(env._use_buffers) and not env.share_individual_td
 
 
-def bounds_of(spec: tensor_specs.Bounded) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bounds as stored. The public ones are expanded to the batch and copied at each read."""
-    return spec.space._low, spec.space._high
-
-
 def has_worker_died(env: ParallelEnv) -> bool:
     return any(worker._closed or not worker.is_alive() for worker in env._workers)
 
@@ -193,7 +184,7 @@ def takes_arrays(env: GymWrapper) -> bool:
 
 
 def encoding_is_checked() -> bool:
-    return bool(tensor_specs._CHECK_SPEC_ENCODE)
+    return os.environ.get("CHECK_SPEC_ENCODE", "0").lower() in ("1", "true")
 
 
 # Transforms
@@ -222,20 +213,4 @@ def inverse_call(transform: Transform) -> Step:
 
 def as_tensordict_policy(policy: Any, env: EnvBase, *, by_position: bool) -> Step:
     """Wrap a function of tensors. ``rollout`` matches by position, a ``Collector`` by name."""
-    return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=by_position)
-
-
-def draws_last(actor: TensorDictModuleBase) -> bool:
-    """Whether the last member of a probabilistic sequence draws a sample, and no other does."""
-    return actor._requires_sample and not actor.return_composite
-
-
-def draws_plainly(module: ProbabilisticTensorDictModule) -> bool:
-    """Whether it draws one sample from the global generator, with no check or warning."""
-    return (
-        module._generator is None
-        and module._generator_key is None
-        and module.num_samples is None
-        and module._out_keys != ["_"]
-        and not torch.distributions.Distribution._validate_args
-    )
+    return env_utils._make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=by_position)

@@ -10,7 +10,7 @@ from torchrl import collectors
 from torchrl.envs import set_exploration_type
 from torchrl.modules import RandomPolicy
 
-from rlnb._internals.collectors import CollectorMeta, Insides, backend_of_context
+from rlnb._internals.collectors import Insides, backend_of_context
 from rlnb.explaining import Reason
 from rlnb.rollouts import _checks
 from rlnb.rollouts._copies import deep_copy
@@ -25,10 +25,13 @@ from rlnb.versions import untried
 _BACKEND_OPTIONS = ("backend", "backend_options", "num_collectors", "sync")
 
 
-class _ChoosesBackend(CollectorMeta):
+class _ChoosesBackend(type(collectors.Collector)):  # type: ignore[misc]
     """TorchRL lets only its own class take ``backend`` and ``num_collectors``."""
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
+        if cls is Collector and untried():  # any private name may have changed
+            options.pop("capture", None)
+            return collectors.Collector(*args, **options)
         if cls is not Collector:
             return super().__call__(*args, **options)
         chosen = {name: options.pop(name, None) for name in _BACKEND_OPTIONS}

@@ -14,6 +14,7 @@ from rlnb.rollouts._collect import Collection
 from rlnb.rollouts._collector import Collector
 from rlnb.rollouts._engine import Engine
 from rlnb.rollouts._runner import Runner
+from rlnb.versions import untried
 
 _CALLS = {
     "gymnasium": "Gymnasium's step, without TorchRL's wrapper",
@@ -62,6 +63,8 @@ def _explain_collector(collector: Collector) -> Explanation:
 @explain.register(BaseCollector)
 def _explain_torchrls_collector(collector: BaseCollector) -> Explanation:
     name, workers = type(collector).__name__, getattr(collector, "collector_class", False)
+    if reason := untried():
+        return Explanation(name, False, (reason,))
     if isinstance(workers, type) and issubclass(workers, Collector):
         facts = {"workers": "rlnb.Collector; explain their env and policy for the rest"}
         return Explanation(name, True, (), facts)

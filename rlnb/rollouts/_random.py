@@ -11,6 +11,7 @@ from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.modules import put
+from rlnb._internals.specs import stored_bounds
 from rlnb.rollouts._paths import envs_in
 from rlnb.versions import untried
 
@@ -20,7 +21,7 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 def _draw_from(spec: TensorSpec) -> Tensor:
     """``spec.rand()``, bit for bit. A box of floats takes half as many operations."""
     if type(spec) is BoundedContinuous and spec.dtype is torch.float32:
-        low, high = private.bounds_of(spec)
+        low, high = stored_bounds(spec)
         is_alike = (
             low.dtype is high.dtype is spec.dtype and low.device == high.device == spec.device
         )

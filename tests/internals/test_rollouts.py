@@ -72,13 +72,6 @@ def test_facts_about_an_env():
     assert private.resets_itself(env)
 
 
-def test_bounds_of():
-    spec = Walk([2, 3]).action_spec
-    low, high = private.bounds_of(spec)
-    assert torch.equal(low.expand(spec.shape), spec.space.low)
-    assert torch.equal(high.expand(spec.shape), spec.space.high)
-
-
 def test_post_step_hook():
     class Hooked(Transform):
         def _post_step_mdp_hooks(self, stepped, following):
@@ -102,7 +95,7 @@ def test_gymnasium(monkeypatch):
     assert private.gym_env_of(GymWrapper(inner)) is inner
     assert private.takes_arrays(pendulum())
     assert not private.takes_arrays(GymWrapper(inner, convert_actions_to_numpy=False))
-    monkeypatch.setattr(tensor_specs, "_CHECK_SPEC_ENCODE", True)
+    monkeypatch.setenv("CHECK_SPEC_ENCODE", "1")
     assert private.encoding_is_checked()
 
 
@@ -124,14 +117,3 @@ def test_as_tensordict_policy():
     assert wrap(by_position=True).in_keys == ["observation"]
     with pytest.raises(TypeError):
         wrap(by_position=False)
-
-
-def test_the_parts_of_an_actor():
-    actor = sac_policy(Walk())
-    assert private.draws_last(actor)
-    assert not private.draws_last(ProbabilisticTensorDictSequential(mlp_policy(None), *actor))
-    assert private.draws_plainly(actor[-1])
-    options = {"distribution_class": torch.distributions.Normal, "generator": 0}
-    assert not private.draws_plainly(
-        ProbabilisticTensorDictModule(["loc", "scale"], "a", **options)
-    )

@@ -11,9 +11,9 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import Compose, EnvBase, GymEnv, TransformedEnv, step_mdp
 
-from rlnb._internals.modules import run_layer
 from rlnb.lab import Candidate
 from rlnb.lessons.rollouts._envs import Drift, make_policy
+from rlnb.networks import function_of
 from rlnb.rollouts import collect, rollout
 
 Candidates = dict[str, Any]
@@ -38,9 +38,9 @@ def naive_rollout(env: EnvBase, steps: int, policy: Any) -> TensorDictBase:
 
 def _raw_gymnasium(env: gymnasium.Env, steps: int, network: nn.Module) -> None:
     """The floor: the simulator and the network's arithmetic, with nothing recorded."""
-    observation, _ = env.reset()
+    (observation, _), forward = env.reset(), function_of(network)
     for _ in range(steps):
-        action = run_layer(network, torch.from_numpy(observation)).numpy()
+        action = forward(torch.from_numpy(observation)).numpy()
         observation, _, terminated, truncated, _ = env.step(action)
         if terminated or truncated:
             observation, _ = env.reset()
@@ -49,8 +49,9 @@ def _raw_gymnasium(env: gymnasium.Env, steps: int, network: nn.Module) -> None:
 def _plain_tensors(env: Drift, steps: int, network: nn.Module | None) -> None:
     position = torch.randn(*env.batch_size, env.size, device=env.device)
     action = torch.empty(*env.batch_size, 1, device=env.device)
+    forward = None if network is None else function_of(network)
     for _ in range(steps):
-        action = action.uniform_(-1, 1) if network is None else run_layer(network, position)
+        action = action.uniform_(-1, 1) if forward is None else forward(position)
         position, _, _ = env.move(position, action)
 
 
