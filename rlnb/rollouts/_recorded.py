@@ -16,7 +16,7 @@ from tensordict import TensorDict, TensorDictBase
 from rlnb._internals.containers import copy_containers, entries_of
 from rlnb._internals.rollouts import version_of
 from rlnb.explaining import Reason
-from rlnb.recording import Recording, record
+from rlnb.recording import Recorded, record
 from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._direct import DirectStep
 from rlnb.rollouts._engine import Engine
@@ -99,7 +99,7 @@ class RecordedStep:
         self.acted, self.given = self.acting.result
         inputs, versions = engine.copier.save(self.acted), _versions(self.acted)
         self.raw = deep_copy(direct.gym(self.given)) if direct.gym else None
-        self.stepping: Recording | None = None
+        self.stepping: Recorded | None = None
         finish = _finisher(direct, self.acted, self.given, self.raw)
         if direct.gym and direct.inner is direct.env:  # nothing is left to compute
             self.stepped = finish()

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal
+from torchrl.modules import ProbabilisticActor
+
+from rlnb.lessons.networks import mlp, tanh_normal_actor
 
 
 class Drift(EnvBase):
@@ -68,17 +70,12 @@ class Tally(EnvBase):
 
 def make_policy(width: int = 64, inputs: int = 3, device: Any = None) -> TensorDictModule:
     """An MLP with two hidden layers, from the observation to one action."""
-    network = MLP(inputs, 1, num_cells=[width, width], device=device)
+    network = mlp(inputs, 1, width, activation=nn.Tanh).to(device)
     return TensorDictModule(network, in_keys=["observation"], out_keys=["action"])
 
 
 def make_actor(bound: float = 2.0, return_log_prob: bool = True) -> ProbabilisticActor:
     """A stochastic actor, as PPO has it: an MLP 64×2 gives a normal, which tanh squashes."""
-    network = nn.Sequential(MLP(3, 2, num_cells=[64, 64]), NormalParamExtractor())
-    return ProbabilisticActor(
-        TensorDictModule(network, ["observation"], ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        distribution_class=TanhNormal,
-        distribution_kwargs={"low": -bound, "high": bound},
-        return_log_prob=return_log_prob,
-    )
+    bounds = {"low": -bound, "high": bound}
+    body = mlp(3, 2, width=64, activation=nn.Tanh)
+    return tanh_normal_actor(body, distribution_kwargs=bounds, return_log_prob=return_log_prob)
