@@ -120,7 +120,9 @@ def post_step_hook(env: EnvBase) -> Callable[..., tuple[TensorDictBase, TensorDi
 
 def is_finished(env: EnvBase, data: TensorDictBase) -> bool:
     """Whether any episode is over. Of nested done flags, only the outermost count."""
-    return bool(env_utils._terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=None))
+    return bool(
+        env_utils._terminated_or_truncated(data, full_done_spec=env.full_done_spec, key=None)
+    )
 
 
 def finished_members(env: EnvBase, data: TensorDictBase) -> torch.Tensor | None:
@@ -213,4 +215,6 @@ def inverse_call(transform: Transform) -> Step:
 
 def as_tensordict_policy(policy: Any, env: EnvBase, *, by_position: bool) -> Step:
     """Wrap a function of tensors. ``rollout`` matches by position, a ``Collector`` by name."""
-    return env_utils._make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=by_position)
+    return env_utils._make_compatible_policy(
+        policy, env.observation_spec, env=env, fast_wrap=by_position
+    )

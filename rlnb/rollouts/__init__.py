@@ -4,6 +4,7 @@
 ``_replaying``     The idea: a recorded step, repeated in the same memory
 ``_runner``        When to record, and what to do when a recording no longer holds
 ``_recorded``      Recording a step; ``_recordable`` says whether that may be tried
+``_parts``         One part of a step, with a recording for each branch that it takes
 ``_memory``        The memory of a recorded step's inputs, and of a batch
 ``_engine``        One step without a recording: act, step the env, copy, advance, reset
 ``_paths``         Which of TorchRL's methods an env lets the engine stand in for

@@ -16,9 +16,9 @@ from rlnb.rollouts import _checks
 from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._layout import conform, has_new_entries, without_private
+from rlnb.rollouts._memory import data_obstacles
 from rlnb.rollouts._random import masks_of
 from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._recorded import data_obstacles
 from rlnb.rollouts._runner import Job, Runner
 from rlnb.versions import untried
 

@@ -14,6 +14,7 @@ from rlnb._internals.containers import (
     names_of,
     new_tensordict,
 )
+from rlnb.explaining import Reason
 from rlnb.rollouts._copies import deep_copy
 
 Path = tuple[str, ...]
@@ -45,6 +46,12 @@ def is_plain(value: Any) -> bool:
         and value.layout is torch.strided
         and not (value.requires_grad or value.is_nested)
     )
+
+
+def data_obstacles(data: TensorDictBase) -> list[Reason]:
+    cause = "Only dense tensors on the CPU, without gradients, are replayed."
+    odd = [path for path, value in leaves(data).items() if not is_plain(value)]
+    return [Reason("/".join(path) or "the data", cause) for path in odd]
 
 
 def is_like(value: Any, model: Tensor) -> bool:

@@ -6,7 +6,6 @@ that are recorded close over no object of the engine that changes, since a recor
 while all that it saw stays as it was.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,11 +15,10 @@ from tensordict import TensorDict, TensorDictBase
 from rlnb._internals.containers import copy_containers, entries_of
 from rlnb._internals.rollouts import version_of
 from rlnb.explaining import Reason
-from rlnb.recording import Recorded, record
 from rlnb.rollouts._copies import deep_copy
-from rlnb.rollouts._direct import DirectStep
 from rlnb.rollouts._engine import Engine
 from rlnb.rollouts._memory import Inputs, is_like, is_plain, lay_out, leaves
+from rlnb.rollouts._parts import Part
 from rlnb.rollouts._random import Policy
 from rlnb.rollouts._recordable import runs_foreign_simulator
 
@@ -28,12 +26,6 @@ Step = tuple[TensorDictBase, TensorDictBase, bool]  # as `Engine.step` returns i
 NO_LOCK: AbstractContextManager[Any] = nullcontext()
 
 _CHANGING = Reason("the data", "Its keys, shapes or dtypes differ from one step to the next.")
-
-
-def data_obstacles(data: TensorDictBase) -> list[Reason]:
-    cause = "Only dense tensors on the CPU, without gradients, are replayed."
-    odd = [path for path, value in leaves(data).items() if not is_plain(value)]
-    return [Reason("/".join(path) or "the data", cause) for path in odd]
 
 
 def _act(policy: Policy, data: TensorDictBase) -> Any:
@@ -52,24 +44,25 @@ class RecordedPolicy:
     def __init__(self, policy: Policy, data: TensorDictBase) -> None:
         self.inputs = Inputs(data)
         before, versions = self.inputs.data, _versions(self.inputs.data)
-        self.recording = record(lambda: _act(policy, before))
-        self.acted = acted = self.recording.result
-        found, later = leaves(acted), _versions(acted)
-        self.reasons = [*self.recording.reasons, *data_obstacles(acted)]
-        if not found.keys() >= self.inputs.tensors.keys():
+        self.part = Part(lambda: (_act(policy, before),), before)
+        (acted,) = self.part.results
+        self.first, self.reasons, self.has_failed = deep_copy(acted), self.part.reasons, False
+        found, given = leaves(acted), self.inputs.tensors
+        if not found.keys() >= given.keys():
             self.reasons.append(_CHANGING)
-        written = [
-            path
-            for path, value in found.items()
-            if value is not self.inputs.tensors.get(path) or later[path] != versions[path]
-        ]
-        self.outputs = acted if self.reasons else acted.select(*written)
+        if not self.reasons:
+            later = _versions(acted)
+            written = [p for p in found if found[p] is not given.get(p) or later[p] != versions[p]]
+            self.outputs = acted.select(*written)
 
     def act(self, data: TensorDictBase) -> TensorDictBase | None:
         """``policy(data)``; or None, with nothing done, if the recording does not hold."""
-        recording = self.recording
-        if not (recording.is_current() and self.inputs.load(data) and recording.replay()):
+        self.has_failed = True
+        if not (self.part.is_current() and self.inputs.load(data)):
             return None
+        if not self.part.replay():
+            return deep_copy(self.part.misfits[0])
+        self.has_failed = False
         return _merge(data, self.outputs)
 
 
@@ -87,36 +80,38 @@ class RecordedStep:
     def __init__(self, engine: Engine, policy: Policy, data: TensorDictBase) -> None:
         assert engine.direct is not None
         self.engine, self.direct = engine, engine.direct
-        self.lock, self.has_failed, self.is_half_done = NO_LOCK, False, False
+        self.lock, self.has_failed = NO_LOCK, False
         self.inputs = Inputs(data)
         direct, before = self.direct, self.inputs.data
 
-        def act() -> tuple[Any, Any]:
+        def act() -> tuple[Any, ...]:
             acted = _act(policy, before)
-            return acted, direct.invert(acted) if direct.gym else None
+            return (acted, direct.invert(acted)) if direct.gym and direct.inverses else (acted,)
 
-        self.acting = record(act)
-        self.acted, self.given = self.acting.result
-        inputs, versions = engine.copier.save(self.acted), _versions(self.acted)
-        self.raw = deep_copy(direct.gym(self.given)) if direct.gym else None
-        self.stepping: Recorded | None = None
-        finish = _finisher(direct, self.acted, self.given, self.raw)
-        if direct.gym and direct.inner is direct.env:  # nothing is left to compute
-            self.stepped = finish()
-        else:
-            self.stepping = record(finish)
-            self.stepped = self.stepping.result
+        self.acting = Part(act, before)
+        acted, given = self.acting.results[0], self.acting.results[-1]
+        inputs, versions = engine.copier.save(acted), _versions(acted)
+        raw = deep_copy(direct.gym(given)) if direct.gym else None
+
+        def finish() -> tuple[Any]:
+            if raw is None:
+                return (direct.step(copy_containers(acted)),)
+            return (direct.finish(*map(copy_containers, (acted, given, raw))),)
+
+        is_bare = raw is not None and direct.inner is direct.env  # nothing is left to compute
+        self.stepping = None if is_bare else Part(finish, acted, given, raw)
+        (self.stepped,) = finish() if self.stepping is None else self.stepping.results
         row, following, ended = self._conclude(self.stepped, inputs)
         self.first = row, deep_copy(following), ended
 
-        self.recordings = [self.acting] if self.stepping is None else [self.acting, self.stepping]
-        self.reasons = [reason for each in self.recordings for reason in each.reasons]
-        self.reasons += data_obstacles(self.stepped)
-        if _versions(self.acted) != versions:
+        self.parts = [self.acting] if self.stepping is None else [self.acting, self.stepping]
+        self.reasons = [reason for part in self.parts for reason in part.reasons]
+        if _versions(acted) != versions:
             cause = "Its step writes into the tensors that it is given."
             self.reasons.append(Reason(type(direct.inner).__name__, cause, "Return new tensors."))
         if not self.reasons:
             self._connect(leaves(following))
+            self.simulate = direct.gym.bind(given, raw) if direct.gym else None
 
     def _conclude(self, stepped: TensorDictBase, inputs: Any) -> Step:
         row, ended = self.engine.copier.row(stepped, inputs)
@@ -139,15 +134,14 @@ class RecordedStep:
         ]
         flags = (self.stepped.get("next").get(key) for key in self.engine.env.done_keys)
         self.flags = [flag.numpy() for flag in {id(flag): flag for flag in flags}.values()]
-        gym = self.direct.gym
-        self.simulate = gym.bind(self.given, self.raw) if gym else None
         self.is_suspicious = runs_foreign_simulator(self.engine.env)
-        # Such as VecNorm's, whose statistics several processes may share.
-        locks = [vars(each).get("lock") for each in self.engine.route.transforms]
-        self.locks = list({id(lock): lock for lock in locks if lock is not None}.values())
+        if self.stepping is not None:
+            # Such as VecNorm's, whose statistics several processes may share.
+            locks = [vars(each).get("lock") for each in self.engine.route.transforms]
+            self.stepping.locks = list({id(lock): lock for lock in locks if lock}.values())
 
     def is_current(self) -> bool:
-        return self.engine.direct is self.direct and all(r.is_current() for r in self.recordings)
+        return self.engine.direct is self.direct and all(part.is_current() for part in self.parts)
 
     def resume_from(self, data: TensorDictBase) -> bool:
         """Get ready to replay from ``data``, after other code has run."""
@@ -171,29 +165,15 @@ class RecordedStep:
                 return False
         if self.simulate is not None:
             self.simulate()
-        if self.stepping is not None and not _holding(self.locks, self.stepping.replay):
-            self.is_half_done = True
-            return False
-        self.has_failed = False
-        return True
+        self.has_failed = self.stepping is not None and not self.stepping.replay()
+        return not self.has_failed
 
-    def finish_step(self) -> Step:
-        """Complete, without a recording, the step that is half done."""
-        acted = deep_copy(self.acted)
-        inputs = self.engine.copier.save(acted)
-        raw = None if self.raw is None else deep_copy(self.raw)
-        return self._conclude(_finisher(self.direct, acted, self.given, raw)(), inputs)
-
-
-def _finisher(direct: DirectStep, acted: Any, given: Any, raw: Any) -> Callable[[], Any]:
-    """All that follows the simulator; or, without one, all that follows the policy."""
-    if raw is None:
-        return lambda: direct.step(copy_containers(acted))
-    return lambda: direct.finish(*map(copy_containers, (acted, given, raw)))
-
-
-def _holding(locks: list[Any], function: Callable[[], bool]) -> bool:
-    if not locks:
-        return function()
-    with locks[0]:
-        return _holding(locks[1:], function)
+    def finish_step(self) -> Step | None:
+        """Complete the step in which a part gave something that does not fit, if one did."""
+        if self.acting.misfits:
+            acted = deep_copy(self.acting.misfits[0])
+            inputs = self.engine.copier.save(acted)
+            return self._conclude(self.direct.step(acted), inputs)
+        if self.stepping is not None and self.stepping.misfits:
+            return self._conclude(deep_copy(self.stepping.misfits[0]), {})
+        return None

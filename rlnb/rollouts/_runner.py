@@ -10,12 +10,12 @@ from tensordict import TensorDictBase
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.explaining import Reason
-from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts._memory import data_obstacles
 from rlnb.rollouts._random import Policy
 from rlnb.rollouts._record import Recorder
 from rlnb.rollouts._recordable import env_obstacles, gains_from_recording, policy_obstacles
-from rlnb.rollouts._recorded import NO_LOCK, RecordedPolicy, RecordedStep, Step, data_obstacles
+from rlnb.rollouts._recorded import NO_LOCK, RecordedPolicy, RecordedStep, Step
 from rlnb.rollouts._replaying import replay_steps
 from rlnb.rollouts._trajectories import NewIds, renumber
 
@@ -143,11 +143,13 @@ class Runner:
         if self.at_random:
             return engine.act_at_random(data)
         if self.recorded_policy is not None:
-            if (acted := self.recorded_policy.act(data)) is not None:
-                patience.uses += 1
+            acted = self.recorded_policy.act(data)
+            patience.uses += 1
+            if self.recorded_policy.has_failed:
+                self.recorded_policy = None
+                patience.begin_again()
+            if acted is not None:
                 return acted
-            self.recorded_policy = None
-            patience.begin_again()
         elif patience.has_run_out(job):
             is_possible = not (policy_obstacles(engine, self.capture) or data_obstacles(data))
             if is_possible and gains_from_recording(engine.policy):
@@ -157,7 +159,7 @@ class Runner:
                     patience.begin_again()
                 else:
                     self.recorded_policy = recorded
-                return deep_copy(recorded.acted)
+                return recorded.first
             patience.begin_again()
         return engine.act(data)
 
@@ -185,8 +187,8 @@ class Runner:
             self.recorded_step = None
             self.refusals = [_OUTDATED] if self.for_step.uses < PAYBACK else []
             self.for_step.begin_again()
-            if recorded.is_half_done:
-                return self._complete(recorded.finish_step(), job, recorder)
+            if step := recorded.finish_step():
+                return self._complete(step, job, recorder)
         return data
 
     def _complete(self, step: Step, job: Job, recorder: Recorder) -> TensorDictBase:

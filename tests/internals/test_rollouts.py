@@ -7,7 +7,6 @@ import gymnasium
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential
 from torch import nn
 from torchrl import envs
 from torchrl.data import tensor_specs
@@ -15,7 +14,7 @@ from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, Transform, T
 from torchrl.testing.mocking_classes import EnvWithDynamicSpec
 
 from rlnb._internals import rollouts as private
-from tests.rollouts.support import Count, Team, Walk, mlp_policy, pendulum, sac_policy
+from tests.rollouts.support import Count, Team, Walk, pendulum
 
 
 @pytest.mark.parametrize(

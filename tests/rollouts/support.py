@@ -229,11 +229,11 @@ def seeded(make):
     return env, policy
 
 
-def assert_rollouts_agree(make, steps=12, **kwargs):
+def assert_rollouts_agree(make, steps=12, capture=None, **kwargs):
     env, policy = seeded(make)
     expected, state = env.rollout(steps, policy, **kwargs), torch.get_rng_state()
     env, policy = seeded(make)
-    actual = rlnb.rollout(env, steps, policy, **kwargs)
+    actual = rlnb.rollout(env, steps, policy, capture=capture, **kwargs)
     assert_same(expected, actual)
     assert torch.equal(torch.get_rng_state(), state)
     return actual

@@ -231,7 +231,39 @@ class BranchingEnv(Count):
     ids=["policy", "transform", "env"],
 )
 def test_code_that_takes_another_branch_later(make):
-    assert collect_both(make, capture=True).facts["steps replayed whole"] > 0
+    assert_replayed(collect_both(make, capture=True))
+
+
+class Reading(nn.Module):
+    def forward(self, observation):
+        return torch.rand(1) * observation.item()
+
+
+class Widening(Count):
+    def _step(self, tensordict):
+        outcome = super()._step(tensordict)
+        return outcome if outcome["observation"] < 7 else outcome.set("extra", torch.ones(1))
+
+
+def adding_a_key(td):
+    td["action"] = torch.rand(1)
+    return td if td["observation"] < 7 else td.set("extra", torch.ones(1))
+
+
+@early
+@pytest.mark.parametrize("capture", [True, None])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (Count("fresh"), of(Reading())),
+        partial(Widening, "fresh"),
+        lambda: (Count("fresh"), adding_a_key),
+    ],
+    ids=["a branch for each step", "env", "policy"],
+)
+def test_code_whose_results_do_not_fit_the_memory(make, capture):
+    with torch.no_grad():
+        assert_rollouts_agree(make, 12, capture=capture)
 
 
 @early
@@ -281,7 +313,7 @@ def test_any_episode_lengths_and_batch_sizes(lengths, steps, stops):
 
 
 def test_a_short_run_records_nothing(monkeypatch):
-    monkeypatch.setattr(rlnb.rollouts._recorded, "record", pytest.fail)
+    monkeypatch.setattr(rlnb.rollouts._parts, "record", pytest.fail)
     env, policy = seeded(ZOO["pendulum, tanh-normal"])
     with torch.no_grad():
         assert len(rlnb.rollout(env, 50, policy, break_when_any_done=False)) == 50
