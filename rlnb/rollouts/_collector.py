@@ -11,7 +11,7 @@ from torchrl.envs import set_exploration_type
 from torchrl.modules import RandomPolicy
 
 from rlnb._internals.collectors import Insides, backend_of_context
-from rlnb.explaining import Reason
+from rlnb.explaining import Explanation, Reason
 from rlnb.rollouts import _checks
 from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._engine import Engine, move
@@ -65,6 +65,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     capture: bool | None = None
     _runner: Runner | None = None
+    _last_explanation: Explanation | None = None
     _was_interrupted = _buffer_is_shrunk = False
 
     def __init__(
@@ -103,6 +104,15 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             cause = "TorchRL's loop moves each step between the policy, the env and the storage."
             found.append(Reason("devices", cause, "Pass one device for all three."))
         return found
+
+    def _explanation(self) -> Explanation:
+        if self._last_explanation is not None:
+            return self._last_explanation
+        if obstacles := tuple(self._obstacles()):
+            facts = {"each step calls": "TorchRL's loop"}
+            return Explanation(type(self).__name__, False, obstacles, facts)
+        # The runner of the last batch. A closed env must not be looked at: that might open it.
+        return (self._runner or self._current_runner()).explanation(self, Insides(self).pending)
 
     def _current_runner(self) -> Runner:
         insides, runner = Insides(self), self._runner
@@ -225,6 +235,8 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
         """Close the env, and free the recordings."""
+        if not self.closed and (self._runner or self._obstacles()):
+            self._last_explanation = self._explanation()
         super().shutdown(*args, **kwargs)
         self._runner = self._layout = None
 

@@ -13,51 +13,26 @@ from rlnb.rollouts._checks import check_capture, check_env, check_policy
 from rlnb.rollouts._collect import Collection
 from rlnb.rollouts._collector import Collector
 from rlnb.rollouts._engine import Engine
+from rlnb.rollouts._paths import CALLS
 from rlnb.rollouts._runner import Runner
 from rlnb.versions import untried
-
-_CALLS = {
-    "gymnasium": "Gymnasium's step, without TorchRL's wrapper",
-    "direct": "the env's _step, without env.step around it",
-    "general": "the env's own public methods",
-}
-
-
-def _describe(subject: Any, runner: Runner, data: TensorDictBase | None) -> Explanation:
-    route = runner.engine.route
-    reasons = tuple(dict.fromkeys(runner.obstacles(data) + runner.refusals))
-    calls = _CALLS["gymnasium" if route.uses_gym else "direct" if route.is_direct else "general"]
-    facts: dict[str, Any] = {"each step calls": calls}
-    if not isinstance(subject, EnvBase):
-        is_recorded = runner.recorded_step or runner.recorded_policy
-        facts["the policy is"] = "replayed" if is_recorded else "called"
-        facts["steps replayed whole"] = runner.replayed
-    return Explanation(type(subject).__name__, not reasons, reasons, facts)
 
 
 @explain.register(EnvBase)
 def _explain_env(env: EnvBase, policy: Any = None, *, capture: bool | None = None) -> Explanation:
     check_policy(policy)
     check_capture(capture)
-    return _describe(env, Runner(Engine(env, policy), capture), None)
+    return Runner(Engine(env, policy), capture).explanation(env, None)
 
 
 @explain.register(Collection)
 def _explain_collection(collection: Collection) -> Explanation:
-    return _describe(collection, collection._current_runner(), collection._data)
+    return collection._current_runner().explanation(collection, collection._data)
 
 
 @explain.register(Collector)
 def _explain_collector(collector: Collector) -> Explanation:
-    if collector.closed:
-        raise RuntimeError("The collector has been shut down. Explain it before shutdown().")
-    if obstacles := collector._obstacles():
-        facts = {"each step calls": "TorchRL's loop"}
-        return Explanation(type(collector).__name__, False, tuple(obstacles), facts)
-    # Its last batch closes the env, which a look at the env might open again.
-    is_over = collector._runner is not None and Insides(collector).frames_left <= 0
-    runner = collector._runner if is_over else collector._current_runner()
-    return _describe(collector, runner, Insides(collector).pending)  # type: ignore[arg-type]
+    return collector._explanation()
 
 
 @explain.register(BaseCollector)
@@ -97,5 +72,5 @@ def rollout_path(env: EnvBase, policy: Any = None) -> RolloutPath:
     check_env(env)
     explanation = explain(env, policy)
     calls = explanation.facts["each step calls"]
-    name: Any = next(name for name, words in _CALLS.items() if words == calls)
+    name: Any = next(name for name, words in CALLS.items() if words == calls)
     return RolloutPath(name, (f"Each step calls {calls}.", *explanation.reasons))

@@ -29,6 +29,12 @@ from rlnb.rollouts._checks import check_spaces
 from rlnb.rollouts._transforms import TransformStep, fast_step
 from rlnb.versions import untried
 
+CALLS = {
+    "gymnasium": "Gymnasium's step, without TorchRL's wrapper",
+    "direct": "the env's _step, without env.step around it",
+    "general": "the env's own public methods",
+}
+
 
 @dataclass
 class Route:
@@ -39,10 +45,15 @@ class Route:
     uses_gym: bool = False  # whether the Gymnasium wrapper is bypassed too
     delegates: bool = False  # whether the env's own `step_and_maybe_reset` must be called
     has_reset_rule: bool = False  # whether its `maybe_reset` must be asked, whatever the flags
+    has_dynamic_specs: bool = False
     transforms: tuple[Transform, ...] = ()
     fast_steps: list[TransformStep | None] = field(default_factory=list)  # one for each transform
     inverses: list[Transform] = field(default_factory=list)  # in the order in which they run
     reasons: list[Reason] = field(default_factory=list)
+
+    @property
+    def calls(self) -> str:
+        return CALLS["gymnasium" if self.uses_gym else "direct" if self.is_direct else "general"]
 
 
 def envs_in(env: EnvBase) -> Iterator[EnvBase]:
@@ -74,7 +85,7 @@ def route_for(env: EnvBase) -> Route:
     elif env.run_type_checks:
         cause = "has run_type_checks on, so env.step is called."
     else:
-        route.is_direct = True
+        route.is_direct, route.has_dynamic_specs = True, private.has_dynamic_specs(env)
         if isinstance(env, TransformedEnv):
             _unpack_transforms(env, route)
         _find_gym(route)

@@ -69,9 +69,9 @@ def env_obstacles(engine: Engine, capture: bool | None) -> list[Reason]:
         return [_OFF]
     if engine.hook is not None or engine.advance.own is not None:
         return [Reason(name, "It has its own way to make the input of the next step.")]
-    if private.has_dynamic_specs(engine.env):
+    if route.has_dynamic_specs:
         return [Reason(name, "Its shapes may change from step to step.")]
-    if route.uses_gym and route.inner.batch_size and not isinstance(route.inner, SerialEnv):
+    if route.uses_gym and not isinstance(route.inner, SerialEnv) and route.inner.batch_size:
         cause = "What a vector env returns changes whenever an episode ends."
         return [Reason(name, cause, "A SerialEnv of GymEnvs is replayed.")]
     found = _foreign_reasons(route.transforms, capture)

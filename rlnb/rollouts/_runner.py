@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
-from rlnb.explaining import Reason
+from rlnb.explaining import Explanation, Reason
 from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._memory import data_obstacles
 from rlnb.rollouts._random import Policy
@@ -95,6 +95,15 @@ class Runner:
             self.engine, self.capture
         )
         return list(dict.fromkeys(found + ([] if data is None else data_obstacles(data))))
+
+    def explanation(self, subject: Any, data: TensorDictBase | None) -> Explanation:
+        reasons = tuple(dict.fromkeys(self.obstacles(data) + self.refusals))
+        facts: dict[str, Any] = {"each step calls": self.engine.route.calls}
+        if subject is not self.engine.env:
+            is_recorded = self.recorded_step or self.recorded_policy
+            facts["the policy is"] = "replayed" if is_recorded else "called"
+            facts["steps replayed whole"] = self.replayed
+        return Explanation(type(subject).__name__, not reasons, reasons, facts)
 
     def run(self, data: TensorDictBase, job: Job, recorder: Recorder) -> TensorDictBase:
         """Add the job's steps to ``recorder``, and return the input of the step after them."""

@@ -133,6 +133,7 @@ def test_methods(make):
         batches += [collector.next(), collector.fake_tensordict().zero_()]
         assert len(collector) == 4
         collector.shutdown()
+        assert rlnb.explain(collector).fast == isinstance(collector, rlnb.Collector)
         return batches
 
     assert_both_give_the_same(use, make)
