@@ -235,7 +235,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
         """Close the env, and free the recordings."""
-        if not self.closed and (self._runner or self._obstacles()):
+        if not self.closed and self._runner is not None:
             self._last_explanation = self._explanation()
         super().shutdown(*args, **kwargs)
         self._runner = self._layout = None
