@@ -1,4 +1,4 @@
-"""`rollout_path` says what happens, and no shortcut skips the user's code."""
+"""`rollout_path` says what happens, and no fast path skips the user's code."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from tests.rollouts.zoo import ZOO
 def test_the_report():
     assert str(rlnb.rollout_path(*seeded(ZOO["normalised"]))).splitlines() == [
         "gymnasium path",
-        "- TensorDictModule is run by the engine",
+        "- Each step calls Gymnasium's step, without TorchRL's wrapper.",
     ]
 
 
@@ -43,7 +43,8 @@ def test_the_reason_for_a_slower_path(name, words):
 def test_a_hook_is_a_reason():
     policy = mlp_policy(None)
     policy.register_forward_pre_hook(lambda *_: None)
-    assert "because of a hook" in rlnb.rollout_path(Walk(), policy).reasons[-1]
+    assert [reason.where for reason in rlnb.explain(pendulum(), policy).reasons] == ["<lambda>"]
+    assert rlnb.explain(pendulum(), policy, capture=True).fast
 
 
 def test_asking_draws_no_random_number():
