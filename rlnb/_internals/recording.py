@@ -50,12 +50,19 @@ storage_id = _C._storage_id
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_settings = attrgetter("requires_grad", *HOOK_ATTRIBUTES)
 
-# Attributes on which no computation depends: tensordict's notes of its own last call, and what a
-# module uses only to save and load itself.
+# Attributes on which no computation depends: tensordict's notes of its own last call, what a module
+# uses only to save and load itself, the options of hooks, which come and go with the hooks, and an
+# RNN's list of its weights, which it makes again when they change.
 _BOOKKEEPING = {
     *("_last_op", "_last_op_queue", "_cache", "__lock_parents_weakrefs"),
+    *("_flat_weights", "_flat_weight_refs"),
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_is_full_backward_hook"),
+    *(
+        "_forward_hooks_with_kwargs",
+        "_forward_pre_hooks_with_kwargs",
+        "_forward_hooks_always_called",
+    ),
 }
 
 

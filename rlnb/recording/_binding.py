@@ -90,16 +90,18 @@ def _compute_and_copy(step: Step, compute: Call, places: list[Any]) -> None:
 
 def _with_tensor_for_number(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """For `x * 2`, torch makes a tensor of the 2 and casts it. Here that is done once."""
-    name = kernel_name(op)
-    if name.rstrip("_") not in _ARITHMETIC or len(args) != 2 or kwargs:
+    name = kernel_name(op).removeprefix("_foreach_").rstrip("_")
+    if name not in _ARITHMETIC or len(args) != 2 or kwargs or type(args[1]) not in (int, float):
         return op, args
-    tensor, number = args
-    is_float = isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float64)
-    if is_float and tensor.is_cpu and type(number) in (int, float):
-        exact = torch.int64 if type(number) is int else torch.float64
-        wrapped = torch.tensor(number, dtype=exact, device="cpu").to(tensor.dtype)
-        return op.overloadpacket.Tensor, (tensor, wrapped)
-    return op, args
+    tensors = list(leaves(args[0]))
+    kinds = {(tensor.dtype, tensor.is_cpu) for tensor in tensors if isinstance(tensor, Tensor)}
+    if kinds not in ({(torch.float32, True)}, {(torch.float64, True)}):
+        return op, args
+    exact = torch.int64 if type(args[1]) is int else torch.float64
+    number = torch.tensor(args[1], dtype=exact, device="cpu").to(tensors[0].dtype)
+    if isinstance(args[0], Tensor):
+        return op.overloadpacket.Tensor, (args[0], number)
+    return op.overloadpacket.List, (args[0], [number] * len(tensors))
 
 
 @cache

@@ -71,6 +71,11 @@ class Handover:
         return {view.block for view in self.operands}
 
 
+def needs_gradients(tensor: Tensor) -> bool:
+    """One whose graph is spent passes as detached, as the `td_error` of TorchRL's SAC must."""
+    return tensor.requires_grad and not has_spent_graph(tensor)
+
+
 def computed_in(recipe: Recipe) -> list[View]:
     if isinstance(recipe, Made):
         return [view for part in recipe.parts for view in computed_in(part)]
@@ -99,7 +104,7 @@ class RecipeWriter:
         return self._written[id(value)][0]
 
     def result(self, value: Any) -> Recipe:
-        """Elsewhere a tensor whose graph is spent passes as detached, as SAC's `td_error` must."""
+        """A result must be detached even if its graph is spent, since the user can see to it."""
         self._is_result = True
         return self.recipe(value)
 
@@ -113,7 +118,7 @@ class RecipeWriter:
     def _new(self, value: Any) -> Recipe:
         kind = type(value)
         if kind is Tensor:
-            if value.requires_grad and (self._is_result or not has_spent_graph(value)):
+            if value.requires_grad if self._is_result else needs_gradients(value):
                 raise Unrecordable(
                     "It returns or stores a tensor that still needs gradients, and a replay "
                     "builds no autograd graph.",

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 from rlnb.explaining import Reason
 
-_LIBRARIES = {"torch", "tensordict", "torchrl", "rlnb", "numpy", "pyvers", "hoptorch", "sympy"}
+_LIBRARIES = {
+    "typing_extensions",
+    "torch",
+    "tensordict",
+    "torchrl",
+    "rlnb",
+    "numpy",
+    "pyvers",
+    "hoptorch",
+    "sympy",
+}
 
 
 class Line(NamedTuple):

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlnb.recording._memory import leaves
 from rlnb.recording._refusal import Unrecordable
+from rlnb.recording._tape import Kernel, Recorder
 
 # These copy the tensors inside a list, number by number, out of the recorder's sight.
 _READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
@@ -46,6 +47,22 @@ class DirectReads(TorchFunctionMode):
             if isinstance(each, Tensor):
                 self.note(each)
         return func(*args, **(kwargs or {}))
+
+
+class WaryRecorder(Recorder):
+    """Reports a kernel that raises. The function may catch that, on this batch and not the next."""
+
+    def __init__(self, note: Callable[[Kernel], None], refuse: Callable[[Any], None]) -> None:
+        super().__init__(note)
+        self.refuse = refuse
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        except Exception:
+            if not op.is_view:  # which fails by the shapes alone
+                self.refuse(Unrecordable(f"It catches an error of {op}.", "Avoid the error."))
+            raise
 
 
 def _is_sized_one_hot(indices: Any, classes: Any = -1) -> bool:

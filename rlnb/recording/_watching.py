@@ -21,15 +21,15 @@ from rlnb._internals.recording import COMPILED_CALL, PASSES_THROUGH, kernel_name
 from rlnb.recording._arguments import Arguments, is_plain, layout_of
 from rlnb.recording._changes import Changes, check_storable
 from rlnb.recording._facts import Entry, Origin, Probe
-from rlnb.recording._handover import Handover, RecipeWriter
+from rlnb.recording._handover import Handover, RecipeWriter, needs_gradients
 from rlnb.recording._live import LiveCall, LiveSteps
 from rlnb.recording._memory import Block, Memory, View, leaves
 from rlnb.recording._reach import Reach
 from rlnb.recording._reading import ANYONE, reader_of
 from rlnb.recording._refusal import Line, Unrecordable, is_library
 from rlnb.recording._steps import Stack, Step
-from rlnb.recording._tape import Kernel, Recorder
-from rlnb.recording._unseen import DirectReads, check_c_call
+from rlnb.recording._tape import Kernel
+from rlnb.recording._unseen import DirectReads, WaryRecorder, check_c_call
 
 aten = torch.ops.aten
 _watching = threading.local()
@@ -89,7 +89,8 @@ class Watcher:
             # Or the mode below would turn attention layers away from the kernel that they use.
             stack.enter_context(mock.patch("torch.overrides.has_torch_function", lambda _: False))
             stack.enter_context(DirectReads(partial(self._attempt, self._note_read)))
-            stack.enter_context(Recorder(partial(self._attempt, self._note_kernel)))
+            refuse = partial(self._attempt, _raise)
+            stack.enter_context(WaryRecorder(partial(self._attempt, self._note_kernel), refuse))
             try:
                 sys.setprofile(self._on_event)
                 yield
@@ -116,7 +117,7 @@ class Watcher:
             self._is_busy = False
 
     def _begin(self) -> None:
-        if any(tensor.requires_grad for tensor in self.arguments.tensors):
+        if any(map(needs_gradients, self.arguments.tensors)):
             raise Unrecordable(
                 "An argument needs gradients, and a replay builds no autograd graph.",
                 "Detach it: collect data under torch.no_grad().",
@@ -254,6 +255,10 @@ class Watcher:
         if result is not None:
             raise Unrecordable(f"{call} returns a value.", "Call it outside the function.")
         self.changes.after_live_call(call, self._stored)
+
+
+def _raise(refusal: Unrecordable) -> None:
+    raise refusal
 
 
 def _module_of(frame: FrameType) -> str:

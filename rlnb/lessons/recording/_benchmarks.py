@@ -22,13 +22,18 @@ from rlnb.recording import CaptureWarning
 _WARM_UP = 6  # calls, after which a captured update replays or has been found unable to
 
 
-def _weights(made: Learner) -> list[torch.Tensor]:
-    return [*made.loss.parameters(), *made.loss.buffers()]
+def _weights(made: Learner) -> dict[str, torch.Tensor]:
+    state = made.loss.state_dict()  # its value estimator is made at the first call, if ever
+    return {k: x for k, x in state.items() if torch.is_tensor(x) and "estimator" not in k}
 
 
-def _state(made: Learner) -> list[torch.Tensor]:
-    states = [made.optimizer.state.get(weight, {}) for weight in made.loss.parameters()]
-    return _weights(made) + [tensor for state in states for tensor in state.values()]
+def _state(made: Learner) -> dict[Any, torch.Tensor]:
+    moments = {
+        (name, kind): tensor
+        for name, weight in made.loss.named_parameters()
+        for kind, tensor in made.optimizer.state.get(weight, {}).items()
+    }
+    return {**_weights(made), **moments}
 
 
 def _racing(learners: dict[str, Learner], batch: Any, unchecked: str = "") -> dict[str, Candidate]:
@@ -38,9 +43,9 @@ def _racing(learners: dict[str, Learner], batch: Any, unchecked: str = "") -> di
         data = batch.flatten_keys().to_dict() if name.startswith("floor") else batch.copy()
         for _ in range(_WARM_UP):
             made.update(data)
-        with torch.no_grad():
-            for tensor, model in zip(_state(made), _state(first), strict=True):
-                tensor.copy_(model)
+        model = _state(first)
+        for key, tensor in _state(made).items():
+            tensor.data.copy_(model[key])
         candidates[name] = Candidate(
             partial(made.update, data),
             result=lambda terms, made=made: (terms, _weights(made)),  # type: ignore[misc]
