@@ -11,11 +11,13 @@ from torch.optim import optimizer as optimizers
 __all__ = [
     "BINDINGS",
     "COMPILED_CALL",
+    "EDIT_COUNTER",
     "HOOK_ATTRIBUTES",
     "PASSES_THROUGH",
     "InferenceMode",
     "bookkeeping_of",
     "bump_versions",
+    "edits_of",
     "find_cpp_compiler",
     "foreach_copy_",
     "generator_id",
@@ -46,6 +48,9 @@ without_autocast = _C._DisableAutocast
 bump_versions = _C._increment_version
 foreach_copy_ = torch._foreach_copy_
 storage_id = _C._storage_id
+
+EDIT_COUNTER = Tensor._version
+edits_of = attrgetter("_version")
 
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_settings = attrgetter("requires_grad", *HOOK_ATTRIBUTES)

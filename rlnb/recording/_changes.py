@@ -103,7 +103,9 @@ class Changes:
         for fact in (*lasting, *reach.probes.values(), *reach.random_sources):
             if not fact.holds():
                 raise _changed(fact, is_random=fact in reach.random_sources)
-        return [*facts, *lasting, *reach.probes.values()], carried
+        # What the call itself edits is derived anew each time, and that is on the tape.
+        unedited = [probe for probe in reach.edit_counts.values() if probe.holds()]
+        return [*facts, *lasting, *reach.probes.values(), *unedited], carried
 
     def _matters(self, entry: Entry) -> bool:
         """False for a live call's own state, which the rest of the function does not name."""

@@ -29,8 +29,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of
-from rlnb.recording._arguments import is_plain, is_record
+from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of, edits_of
+from rlnb.recording._arguments import is_plain
 from rlnb.recording._facts import MISSING, Attribute, Contents, Entry, Item, Origin, Probe, Weight
 from rlnb.recording._reading import ANYONE, EVERYONE, Reader, reader_of
 from rlnb.recording._refusal import Unrecordable, is_library
@@ -70,6 +70,7 @@ class Reach:
         self.probes: dict[tuple[int, str], Probe] = {}
         self.weights: dict[int, Weight] = {}
         self.readers_of: dict[int, list[Reader]] = {}  # for each old dict
+        self.edit_counts: dict[int, Probe] = {}
         self.random_sources: list[Probe] = []
         self._followed: set[tuple[int, Reader]] = set()
         self._caches: list[Any] = []
@@ -123,6 +124,12 @@ class Reach:
         for name in reader.imports:
             self.follow(sys.modules.get(name), reader, Origin(name, reader.line_of(name)))
 
+    def note_edit_count(self, tensor: Tensor) -> None:
+        """Code that asks how often a tensor was edited keeps something that it derived from it."""
+        if id(tensor) in self.old and not tensor.is_inference():
+            origin, read = self.old[id(tensor)][1], partial(edits_of, tensor)
+            self.edit_counts.setdefault(id(tensor), Probe(read, read(), origin))
+
     def cached_tensors(self) -> list[Tensor]:
         """What the libraries' `lru_cache`s hold. The same arguments give the same tensor again."""
         waiting = [part for each in self._caches for part in get_referents(each)]
@@ -131,9 +138,7 @@ class Reach:
             value = waiting.pop()
             if isinstance(value, Tensor):
                 tensors.append(value)
-            elif id(value) not in seen and (
-                isinstance(value, _CONTAINERS) or is_record(type(value))
-            ):
+            elif id(value) not in seen and not callable(value) and not isinstance(value, _CODE):
                 seen.add(id(value))
                 waiting += get_referents(value)
         return tensors

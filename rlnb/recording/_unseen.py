@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rlnb._internals.recording import EDIT_COUNTER
 from rlnb.recording._memory import leaves
 from rlnb.recording._refusal import Unrecordable
 from rlnb.recording._tape import Kernel, Recorder
@@ -22,9 +23,9 @@ _READ_SELF = {"__float__", "__int__", "__index__", "__complex__", "__repr__", "_
 class DirectReads(TorchFunctionMode):
     """Reports the tensors whose values torch is about to read without calling a kernel."""
 
-    def __init__(self, note: Callable[[Tensor], None]) -> None:
+    def __init__(self, note: Callable[[Tensor], None], note_edits: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self.note = note
+        self.note, self.note_edits = note, note_edits
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = getattr(func, "__name__", ""), [*args, *(kwargs or {}).values()]
@@ -41,6 +42,8 @@ class DirectReads(TorchFunctionMode):
             read = list(leaves([each for each in given if isinstance(each, (list, tuple))]))
         elif name in _READ_SIZES:
             read = [each for each in given[1:] if getattr(each, "dtype", None) is torch.int64]
+        elif name == "__get__" and func.__self__ is EDIT_COUNTER:
+            self.note_edits(args[0])
         elif name in _READ_SELF:
             read = given[:1]
         for each in read:
@@ -97,7 +100,7 @@ def check_c_call(function: Any, by_library: bool) -> None:
     else:
         home = _home_of(function).partition(".")[0].lstrip("_")
         is_harmless = (home in _HARMLESS and name not in _NOT_HARMLESS) or name == "fspath"
-        is_harmless |= home == "multiprocessing" and name in ("__enter__", "__exit__")  # a lock
+        is_harmless |= home == "multiprocessing" and getattr(owner, "maxvalue", 0) == 1  # a lock
     if not is_harmless:
         raise Unrecordable(
             f"It calls `{function.__qualname__}`, which a replay would leave out.",

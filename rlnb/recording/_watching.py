@@ -88,7 +88,8 @@ class Watcher:
             stack.enter_context(mock.patch.object(_watching, "now", True, create=True))
             # Or the mode below would turn attention layers away from the kernel that they use.
             stack.enter_context(mock.patch("torch.overrides.has_torch_function", lambda _: False))
-            stack.enter_context(DirectReads(partial(self._attempt, self._note_read)))
+            note_edits = partial(self._attempt, self.reach.note_edit_count)
+            stack.enter_context(DirectReads(partial(self._attempt, self._note_read), note_edits))
             refuse = partial(self._attempt, _raise)
             stack.enter_context(WaryRecorder(partial(self._attempt, self._note_kernel), refuse))
             try:

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 from torchrl import objectives
+from torchrl.data import Bounded
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlnb
@@ -271,6 +272,19 @@ def test_a_python_value_that_it_read_has_changed(way):
 
     outcome = twins(script)
     assert outcome.replayed >= 6, outcome.explanation
+
+
+def test_a_cache_that_counts_a_tensors_edits():
+    def script(wrap):
+        spec = Bounded(-1, 1, (3,))
+        draw = rlnb.sampler(spec)
+        function = wrap(lambda: draw())
+        for call in range(12):
+            if call == 5:
+                spec.space.high.fill_(9)
+            yield function()
+
+    assert twins(script).replayed >= 6
 
 
 def test_equal_values_of_another_type_are_not_the_same():
