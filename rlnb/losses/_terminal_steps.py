@@ -10,6 +10,8 @@ from torch import Tensor
 
 from rlnb._internals.containers import find
 
+_SKIPPED = "_skipped"
+
 
 def finite_where_terminated(
     following: TensorDictBase, reads: Iterable[NestedKey], keys: Any
@@ -35,20 +37,32 @@ def terminal_steps_mended(loss: Any, batch: TensorDictBase) -> Iterator[TensorDi
         yield batch
         return
     reads = [key for network in loss.networks().values() for key in network.in_keys]
-    finite, done = finite_where_terminated(following, reads, keys), keys.done
+    changes, done = finite_where_terminated(following, reads, keys), keys.done
+    before = {key: following.get(key) for key in changes}
+    if getattr(loss, "skip_done_states", False) and done != _SKIPPED:
+        changes[_SKIPPED] = _without_a_future(following, reads, loss.value_estimator.tensor_keys)
     locked = batch.is_locked or following.is_locked
     given, batch = batch, batch.copy() if locked else batch
-    before = {key: following.get(key) for key in finite}
     try:
-        batch.get("next").update(finite)
+        batch.get("next").update(changes)
         if given.is_locked:
             batch.lock_()
-        # TorchRL would skip a truncated step too, which must bootstrap. The estimator, which is
-        # built from these keys at first use, keeps the real "done".
-        if getattr(loss, "skip_done_states", False) and keys.terminated in following:
-            keys.done = loss.value_estimator.tensor_keys.terminated
+        keys.done = _SKIPPED if _SKIPPED in changes else done  # the estimator has keys of its own
         yield batch
     finally:
         keys.done = done
         if not locked:
             following.update(before)
+            if _SKIPPED in changes:
+                following.pop(_SKIPPED, None)
+
+
+def _without_a_future(following: TensorDictBase, reads: list[NestedKey], keys: Any) -> Tensor:
+    """TorchRL skips every step that is done. A truncated one must bootstrap, if it can."""
+    done = following[keys.done]
+    skipped = following.get(keys.terminated, done)
+    for key in reads:
+        x = find(following, key)
+        if isinstance(x, Tensor) and x.shape[: done.ndim - 1] == done.shape[:-1]:
+            skipped = skipped | (done & x.isnan().reshape(*done.shape[:-1], -1).any(-1, True))
+    return skipped

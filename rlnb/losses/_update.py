@@ -39,6 +39,8 @@ def require(condition: object, reason: str, detail: Any = None) -> None:
 class Update:
     """One call of a loss. A subclass has a method for each of TorchRL's that it stands in for."""
 
+    root: TensorDict
+    next: Any
     history: History | None = None
 
     def __init__(self, loss: Any, value_network: Any = None) -> None:
@@ -133,7 +135,8 @@ class Update:
 
     def both(self, program: Program, weights: Weights) -> tuple[Values, Values] | None:
         """`now` and `after` from one pass over a recurrent network, if that gives the same."""
-        return self.history and self.history.both(program, weights, self._finite_next)
+        history = self.history
+        return None if history is None else history.both(program, weights, self._finite_next)
 
     def returns(self, next_value: Tensor) -> Tensor:
         """The target for each step, from the value of the state that follows it: [*batch, 1]."""

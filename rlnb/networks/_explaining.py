@@ -39,7 +39,7 @@ _WORDS = {
 
 def reasons_of(program: Program, name: str = "") -> Iterator[Reason]:
     """A reason for each step that is called as it is. `name` is what the network is called."""
-    parts = getattr(program.owner, "named_modules", list)()
+    parts: Any = getattr(program.owner, "named_modules", list)()
     paths = {id(part): path for path, part in parts}
     for step in program.steps:
         if step.obstacle is not None:

@@ -234,6 +234,12 @@ def test_a_truncated_step_bootstraps_when_done_states_are_skipped(name):
         skipping, plain = (build(rlnb, name, skip_done_states=skip) for skip in (True, False))
         batch["next", "terminated"][:] = False
         assert_agree(skipping, plain, batch)
+    else:  # with no observation to bootstrap from, the step is skipped as in TorchRL
+        batch["next", "observation"] = batch["next", "observation"].clone()
+        batch["next", "observation"][2] = torch.nan
+        keys = set(batch["next"].keys())
+        loss(batch)
+        assert batch["td_error"][2].item() == pytest.approx(3) and set(batch["next"].keys()) == keys
 
 
 @pytest.mark.parametrize("shape", [(6,), (2, 4), (2, 1, 3)])
