@@ -7,12 +7,9 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictParams, skip_existing
-from torch import Tensor, nn
-from torch.nn import Linear, Sequential
-from torch.nn.functional import linear
+from tensordict.nn import TensorDictModuleBase, TensorDictParams
+from torch import nn
 from torch.nn.modules import module as torch_module
-from torchrl.modules import MLP, Actor, SafeModule, ValueOperator
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -161,80 +158,3 @@ def validates_arguments() -> bool:
 
 def in_backward_pass() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
-# The rest serves only rlnb.rollouts._policy.
-
-WRAPPERS = frozenset({TensorDictModule, SafeModule, Actor, ValueOperator})
-
-_MODULE_CALL = nn.Module.__call__
-_IN_PLACE = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
-
-
-def shortcuts_allowed() -> bool:
-    """Whether no global mode is on. Ask once, before any number of calls to the functions below."""
-    return not (skip_existing() or has_global_hooks())
-
-
-def is_plain_wrapper(module: Any) -> bool:
-    """Whether all it does is call a function on its inputs, in order, and store the result."""
-    if type(module) not in WRAPPERS or has_hooks(module):
-        return False
-    own = module.__dict__
-    return (
-        own["inplace"] is True
-        and own["_kwargs"] is None
-        and own["method"] is None
-        and not (own["method_kwargs"] or own["_get_kwargs"])
-    )
-
-
-def shortcut(module: Any, data: TensorDictBase) -> bool:
-    """Do what ``module(data)`` does and return True, or do nothing and return False."""
-    if type(data) is not TensorDict or not is_plain_wrapper(module):
-        return False
-    own, inputs = module.__dict__, []
-    for key in own["_in_keys"]:
-        value = data._tensordict.get(key) if type(key) is str else data.get(key, None)
-        if type(value) is not Tensor:
-            return False
-        inputs.append(value)
-    layer = own["module"] if "module" in own else own["_modules"]["module"]
-    result = run_layer(layer, inputs[0]) if len(inputs) == 1 else layer(*inputs)
-    keys = own["_out_keys"]
-    if type(result) is Tensor and len(keys) == 1 and keys[0] != "_":
-        put(data, keys[0], result)
-    else:
-        module._write_to_tensordict(data, _as_tuple(result, keys))
-    return True
-
-
-def _as_tuple(result: Any, keys: list[NestedKey]) -> tuple[Any, ...]:
-    if isinstance(result, tuple):
-        return result
-    if isinstance(result, dict | TensorDictBase) and all(key in result for key in keys):
-        return tuple(result.get(key) for key in keys)
-    return () if result is None else (result,)
-
-
-def run_layer(layer: Any, x: Any) -> Any:
-    """``layer(x)``. A multilayer perceptron runs as the few tensor operations that it is."""
-    kind = type(layer)
-    if kind.__call__ is not _MODULE_CALL or has_hooks(layer):
-        return layer(x)
-    is_chain = kind is Sequential or (kind is MLP and type(layer.out_features) is int)
-    if not is_chain and kind is not Linear:
-        return layer.forward(x)
-    is_fresh = False  # whether x was made here, so that nobody else holds it
-    for child in layer._modules.values() if is_chain else (layer,):
-        kind = type(child)
-        if kind is Linear and not has_hooks(child):
-            own = child._parameters
-            # They are not there while tensordict has swapped others in.
-            is_fresh = "weight" in own and "bias" in own
-            x = linear(x, own["weight"], own["bias"]) if is_fresh else child.forward(x)
-        elif is_fresh and kind in _IN_PLACE and type(x) is Tensor and not has_hooks(child):
-            x, is_fresh = _IN_PLACE[kind](x), False
-        else:
-            x, is_fresh = run_layer(child, x), False
-    return x

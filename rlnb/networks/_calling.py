@@ -52,16 +52,27 @@ class Caller:
         self._lowered_under = obstacle_everywhere()
         self._parts = _known_parts(module)
         self._types = [*map(type, self._parts)]
-        self._hooks = [hooks for part in self._parts for hooks in hooks_of(part) if not hooks]
-        self._live = [each for part in self._parts for each in (vars(part), children_of(part))]
-        self._copies = [*map(dict, self._live)]
+        # Dicts compare in C, by identity first, so all this takes a fraction of a new walk. Of a
+        # layer without options, a new attribute or a hook is the only edit that matters.
+        held = [each for part in self._parts for each in (children_of(part), *hooks_of(part))]
+        self._empty = [each for each in held if not each]
+        self._counted = [*map(vars, self._parts)]
+        self._counts = [*map(len, self._counted)]
+        self._compared = [vars(part) for part in self._parts if _has_options(part)]
+        self._compared += filter(None, map(children_of, self._parts))
+        self._copies = [*map(dict, self._compared)]
 
     def is_current(self) -> bool:
-        try:  # dicts compare in C, by identity first, so this takes a fraction of a new walk
-            same = self._live == self._copies and [*map(type, self._parts)] == self._types
+        try:
+            return (
+                self._compared == self._copies
+                and not any(self._empty)
+                and [*map(len, self._counted)] == self._counts
+                and [*map(type, self._parts)] == self._types
+                and obstacle_everywhere() == self._lowered_under
+            )
         except (RuntimeError, ValueError):  # a tensor was replaced, and has no single truth value
             return False
-        return same and not any(self._hooks) and obstacle_everywhere() == self._lowered_under
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         if not self.is_current():
@@ -81,6 +92,11 @@ def _known_parts(part: Any) -> list[nn.Module]:
     if kind not in KINDS and kind not in RULES and kind not in (nn.ModuleList, nn.ModuleDict):
         return []
     return [part, *(inner for child in children_of(part).values() for inner in _known_parts(child))]
+
+
+def _has_options(part: nn.Module) -> bool:
+    rule = RULES.get(type(part))
+    return type(part) in KINDS or (rule is not None and bool(rule.covers or rule.is_random))
 
 
 def _run_in_place(steps: list[Step], data: TensorDictBase, whole: Any) -> TensorDictBase:

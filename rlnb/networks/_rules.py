@@ -41,8 +41,7 @@ class Rule(NamedTuple):
 def _weight_and_bias(layer: Any, weights: Weights) -> tuple[Any, Any]:
     if (own := weights.get(layer)) is not None:
         return own["weight"], own.get("bias")
-    own = parameters_of(layer)  # they are not there while tensordict has swapped others in
-    return (own["weight"], own["bias"]) if len(own) == 2 else (layer.weight, layer.bias)
+    return layer.weight, layer.bias
 
 
 def _weightless(layer: nn.Module, weights: Weights, x: Tensor) -> Any:
@@ -58,6 +57,9 @@ def _overwriting_relu(weights: Weights, x: Tensor) -> Tensor:
 
 
 def _linear(layer: nn.Linear, weights: Weights, x: Tensor) -> Tensor:
+    # A policy's call. The parameters are not there while tensordict has swapped others in.
+    if not weights and len(own := parameters_of(layer)) == 2:
+        return functional.linear(x, own["weight"], own["bias"])
     weight, bias = _weight_and_bias(layer, weights)
     if weight.ndim == 2:
         return functional.linear(x, weight, bias)

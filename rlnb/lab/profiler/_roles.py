@@ -33,7 +33,6 @@ _BY_NAME = [
     (Role.USER, "rlnb.lessons.*"),
     (Role.TARGET, "rlnb.targets* torchrl.objectives.utils:step *.common.utils:polyak_update"),
     (Role.LAYER, "torch.nn.modules.*:forward torchrl.modules.models.*:forward"),
-    (Role.LAYER, "rlnb._internals.modules:run_layer"),
     (Role.LIBRARY, "rlnb.networks._rules:fusable rlnb.networks._rules:core_of"),
     (Role.LAYER, "rlnb.networks._rules:*"),
     (Role.KEYED_MODULE, "rlnb.networks._calling:*"),
