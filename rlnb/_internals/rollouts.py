@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,7 +59,15 @@ def overridden(instance: object, base: type, names: Iterable[str]) -> str | None
 
 def version_of(tensor: torch.Tensor) -> float:
     """How often torch has written to ``tensor``, or NaN, which equals nothing, if unknown."""
-    return math.nan if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode
+        return math.nan
+
+
+# For `map` over the rows of a record, which then runs no Python.
+entries_getter = attrgetter("_tensordict")
+frame_getter = attrgetter("_batch_size", "_td_dim_names")
 
 
 # Envs
@@ -73,6 +82,11 @@ def own_reset(env: EnvBase, request: TensorDictBase) -> TensorDictBase:
     """The author's reset, called as TorchRL calls it at the end of an episode."""
     options = {"set_state": False} if env._supports_set_state else {}
     return env._reset(request, **options)
+
+
+def cache_of(env: EnvBase) -> dict[str, Any]:
+    """Where the env keeps what it has worked out from its specs."""
+    return vars(env).setdefault("_cache", {})
 
 
 def own_step_mdp(env: EnvBase) -> Step:

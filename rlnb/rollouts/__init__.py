@@ -3,6 +3,7 @@
 ================== =======================================================================
 ``_replaying``     The idea: a recorded step, repeated in the same memory
 ``_runner``        When to record, and what to do when a recording no longer holds
+``_keeping``       Keeping a runner from one rollout to the next
 ``_recorded``      Recording a step; ``_recordable`` says whether that may be tried
 ``_parts``         One part of a step, with a recording for each branch that it takes
 ``_memory``        The memory of a recorded step's inputs, and of a batch

@@ -117,4 +117,4 @@ def deep_copy(data: Any) -> Any:
     if type(data) is not TensorDict:
         return data.clone()
     entries = entries_of(data).items()
-    return new_like(data, {key: deep_copy(value) for key, value in entries})
+    return new_like(data, {k: v.clone() if type(v) is Tensor else deep_copy(v) for k, v in entries})

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
-from rlnb._internals.collectors import Insides
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.rollouts._checks import check_capture, check_env, check_policy
 from rlnb.rollouts._collect import Collection

@@ -17,12 +17,16 @@ from rlnb.rollouts._memory import data_obstacles, is_like, leaves
 MOST_BRANCHES = 3
 
 
+class Unwatched:
+    """Something of rlnb's that an env points at, and that no recorded code reads."""
+
+
 def _record(function: Callable[[], Any]) -> Recorded:
     # Imported late: Gymnasium's import changes the warning filters and the environment.
     from gymnasium import Env
 
-    # An env points at both. They change at every step, and no recorded part works on them.
-    return record(function, opaque=(BaseCollector, Env))
+    # An env points at these. They change at every step, and no recorded part works on them.
+    return record(function, opaque=(BaseCollector, Env, Unwatched))
 
 
 class Part:

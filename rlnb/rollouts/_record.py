@@ -1,5 +1,6 @@
 """Stacking the recorded steps, once."""
 
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rlnb._internals.containers import (
     new_stack,
     new_tensordict,
 )
+from rlnb._internals.rollouts import entries_getter, frame_getter
 from rlnb.rollouts._columns import is_large, stack_column
 
 # A small tensor's Python object is many times the size of its data, so long records are packed.
@@ -42,26 +44,20 @@ def stack(rows: list[Any], dim: int, dense: bool, is_private: bool) -> Any:
 
 def _columns(rows: list[Any], dim: int, is_private: bool) -> dict[str, Any] | None:
     """Each key's tensors stacked, or its groups in a list; None if the rows differ in layout."""
-    first = rows[0]
-    if type(first) is not TensorDict:
+    if set(map(type, rows)) != {TensorDict}:
         return None
-    count, batch_size, names = len(entries_of(first)), batch_size_of(first), names_of(first)
-    dicts = [
-        entries_of(row)
-        for row in rows
-        if type(row) is TensorDict and batch_size_of(row) == batch_size and names_of(row) == names
-    ]
-    if len(dicts) < len(rows) or sum(map(len, dicts)) != count * len(rows):
+    dicts, frames = list(map(entries_getter, rows)), list(map(frame_getter, rows))
+    if frames.count(frames[0]) < len(rows) or len(set(map(len, dicts))) > 1:
         return None
     columns: dict[str, Any] = {}
     try:
         for key, model in dicts[0].items():
-            column = columns[key] = [entries[key] for entries in dicts]
+            column = columns[key] = list(map(itemgetter(key), dicts))
             if isinstance(model, Tensor):
                 if model.is_nested:
                     return None
                 columns[key] = stack_column(column, dim, is_private)
-            elif len({value.batch_size for value in column}) > 1:
+            elif len(set(map(attrgetter("batch_size"), column))) > 1:
                 return None
     except (KeyError, RuntimeError):  # a key is missing, or shapes differ
         return None

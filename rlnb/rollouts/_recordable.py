@@ -9,7 +9,6 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from rlnb._internals import rollouts as private
 from rlnb.explaining import Reason
-from rlnb.networks import lower
 from rlnb.rollouts._engine import Engine
 from rlnb.rollouts._paths import envs_in
 from rlnb.versions import untried
@@ -53,11 +52,6 @@ def policy_obstacles(engine: Engine, capture: bool | None) -> list[Reason]:
     if engine.policy_device is not None and engine.policy_device.type != "cpu":
         return [Reason("auto_cast_to_device", "Only steps on the CPU are recorded.")]
     return [] if engine.policy is None else _foreign_reasons([engine.policy], capture)
-
-
-def gains_from_recording(policy: Any) -> bool:
-    """Whether to record it even if the env cannot be. Bare layers are as fast without."""
-    return policy is not None and lower(policy).opaque
 
 
 def env_obstacles(engine: Engine, capture: bool | None) -> list[Reason]:

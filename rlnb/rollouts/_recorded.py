@@ -25,6 +25,7 @@ from rlnb.rollouts._recordable import runs_foreign_simulator
 Step = tuple[TensorDictBase, TensorDictBase, bool]  # as `Engine.step` returns it
 NO_LOCK: AbstractContextManager[Any] = nullcontext()
 
+_SMALL_BYTES = 1 << 16
 _CHANGING = Reason("the data", "Its keys, shapes or dtypes differ from one step to the next.")
 
 
@@ -81,6 +82,7 @@ class RecordedStep:
         assert engine.direct is not None
         self.engine, self.direct = engine, engine.direct
         self.lock, self.has_failed = NO_LOCK, False
+        self.small_batch: tuple[TensorDict, list[Any], list[Any]] | None = None
         self.inputs = Inputs(data)
         direct, before = self.direct, self.inputs.data
 
@@ -150,10 +152,20 @@ class RecordedStep:
 
     def lay_out(self, steps: int) -> tuple[TensorDict, list[Any], list[Any]]:
         """An unwritten batch, and the ``row`` and ``carried`` that ``replay_steps`` takes."""
+        if self.small_batch is not None and self.small_batch[0].shape[-1] == steps:
+            return self.small_batch
         columns: list[np.ndarray] = []
         batch = lay_out(self.stepped, self.stepped.ndim, steps, columns)
         carried = [(value, columns[place]) for value, place in self.carried]
-        return batch, list(zip(self.values, columns, strict=True)), carried
+        made = batch, list(zip(self.values, columns, strict=True)), carried
+        # Copying a small batch costs less than laying out another, so its memory is used again.
+        self.small_batch = made if sum(each.nbytes for each in columns) < _SMALL_BYTES else None
+        return made
+
+    def hand_out(self, batch: TensorDict, steps: int) -> TensorDictBase:
+        """The first ``steps`` of ``batch``, in memory that will not be written again."""
+        filled = batch if steps == batch.shape[-1] else batch[..., :steps]
+        return filled if self.small_batch is None else deep_copy(filled)
 
     def step(self) -> bool:
         """One more step in the same memory, or False if a recording does not hold for it."""

@@ -9,13 +9,17 @@ from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
-from rlnb.rollouts import _checks, _runner
+from rlnb.rollouts import _checks
 from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts._keeping import runner_for
 from rlnb.rollouts._random import Policy
 from rlnb.rollouts._record import Recorder
+from rlnb.rollouts._runner import Job
 from rlnb.versions import untried
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
+
+_FEW_STEPS = 10  # too few to be worth looking for a recording
 
 
 @torch.compiler.disable
@@ -105,16 +109,21 @@ def rollout(
         data = None if tensordict is None else copy_containers(tensordict)
         data = env.reset(data, set_state=set_state) if auto_reset else env.maybe_reset(data)
         _checks.warn_of_lost_memory(policy, data)
-        engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=callback is not None)
-        recorder = Recorder(data.ndim, return_contiguous, engine.is_watched)
-        data = copy_containers(data)
-        may_replay = not (engine.is_watched or break_when_all_done or torch.is_grad_enabled())
-        if may_replay and device is None and max_steps >= _runner.PAYBACK:
-            job = _runner.Job(max_steps, resets=loop is _through_resets, resets_last=False)
-            _runner.Runner(engine, capture).run(data, job, recorder)
-        else:
+        is_watched, data = callback is not None, copy_containers(data)
+        recorder = Recorder(data.ndim, return_contiguous, is_watched)
+        needs_each_step = is_watched or break_when_all_done or device is not None
+        if needs_each_step or torch.is_grad_enabled() or max_steps < _FEW_STEPS:
+            engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=is_watched)
             for row in loop(engine, data, max_steps, callback):
                 recorder.append(row if device is None else move(row, device))
+        else:
+            with runner_for(env, policy, auto_cast_to_device, capture) as runner:
+                # As many steps are guessed to follow as earlier rollouts have taken.
+                resets = loop is _through_resets
+                job = Job(
+                    max_steps, runner.steps, resets=resets, resets_last=False, follows_reset=True
+                )
+                runner.run(data, job, recorder)
     except BaseException as error:
         _checks.recover(env, error)
         raise

@@ -14,13 +14,15 @@ from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._memory import data_obstacles
 from rlnb.rollouts._random import Policy
 from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._recordable import env_obstacles, gains_from_recording, policy_obstacles
+from rlnb.rollouts._recordable import env_obstacles, policy_obstacles
 from rlnb.rollouts._recorded import NO_LOCK, RecordedPolicy, RecordedStep, Step
 from rlnb.rollouts._replaying import replay_steps
 from rlnb.rollouts._trajectories import NewIds, renumber
 
 WARM_UP = 3  # steps before a recording, in which lazy modules and caches settle
 PAYBACK = 400  # the steps that it takes a recording to save what it cost
+BARE = 8  # times as many if the policy runs as bare tensor operations even without one
+_FIRST_PIECE = 256  # steps
 
 _OUTDATED = Reason(
     "the recording",
@@ -38,6 +40,7 @@ class Job:
     at_random: bool = False
     resets: bool = True  # whether finished episodes are replaced; if not, the first end stops it
     resets_last: bool = True  # whether they do after the last step too
+    follows_reset: bool = False  # if so, its first input lacks what the policy wrote before
     new_ids: NewIds | None = None
     lock: AbstractContextManager[Any] = NO_LOCK  # held while the policy runs
     taken: int = 0
@@ -56,13 +59,14 @@ class Job:
 class Patience:
     """When to try recording. Each attempt that does not pay puts the next one further off."""
 
-    def __init__(self) -> None:
+    def __init__(self, payback: int) -> None:
+        self.payback = payback
         self.wait = self.gap = WARM_UP
         self.uses = 0  # of the present recording
 
     def has_run_out(self, job: Job) -> bool:
         self.wait -= 1
-        return self.wait < 0 and job.expected >= PAYBACK
+        return self.wait < 0 and job.expected >= self.payback
 
     def begin_again(self) -> None:
         self.gap = WARM_UP if self.uses >= PAYBACK else max(PAYBACK // 4, 4 * self.gap)
@@ -74,19 +78,23 @@ class Runner:
 
     Attributes:
         refusals: why the last recording of a whole step could not be used.
-        replayed: how many steps were replayed whole.
+        steps: how many it has taken.
+        replayed: how many of them were replayed whole.
     """
 
     def __init__(self, engine: Engine, capture: bool | None) -> None:
         self.engine, self.capture = engine, capture
-        self.replayed = 0
+        self.steps = self.replayed = 0
         self._begin(at_random=False)
 
     def _begin(self, at_random: bool) -> None:
         self.at_random = at_random
         self.recorded_step: RecordedStep | None = None
         self.recorded_policy: RecordedPolicy | None = None
-        self.for_step, self.for_policy = Patience(), Patience()
+        call = self.engine.call_policy
+        self.is_bare = at_random or call is None or not call.program.opaque
+        self.for_step = Patience(PAYBACK * BARE if self.is_bare else PAYBACK)
+        self.for_policy = Patience(PAYBACK)
         self.refusals: list[Reason] = []
 
     def obstacles(self, data: TensorDictBase | None) -> list[Reason]:
@@ -112,18 +120,25 @@ class Runner:
         if job.at_random != self.at_random:
             self._begin(job.at_random)
         while job.taken < job.steps:
-            if self.recorded_step is not None:
+            if job.follows_reset and not job.taken:
+                data = self._step(engine.act(data), job, recorder)
+            elif self.recorded_step is not None:
                 data = self._replay(self.recorded_step, data, job, recorder)
             elif self.for_step.has_run_out(job) and (first := self._record_step(data, job)):
                 data = self._complete(first, job, recorder)
             else:
                 with job.lock:
                     data = self._act(data, job)
-                job.taken += 1
-                row, data, ended = engine.step(data, job.resets_now)
-                recorder.append(row)
-                if ended or engine.route.delegates:
-                    self._note_end(data, row, job)
+                data = self._step(data, job, recorder)
+        self.steps += job.taken
+        return data
+
+    def _step(self, acted: TensorDictBase, job: Job, recorder: Recorder) -> TensorDictBase:
+        job.taken += 1
+        row, data, ended = self.engine.step(acted, job.resets_now)
+        recorder.append(row)
+        if ended or self.engine.route.delegates:
+            self._note_end(data, row, job)
         return data
 
     def _record_step(self, data: TensorDictBase, job: Job) -> Step | None:
@@ -161,7 +176,7 @@ class Runner:
                 return acted
         elif patience.has_run_out(job):
             is_possible = not (policy_obstacles(engine, self.capture) or data_obstacles(data))
-            if is_possible and gains_from_recording(engine.policy):
+            if is_possible and not self.is_bare:
                 recorded = RecordedPolicy(self._policy(), data)
                 if recorded.reasons:
                     self.refusals = recorded.reasons
@@ -177,7 +192,8 @@ class Runner:
     ) -> TensorDictBase:
         """Replay into one batch, for as long as the recording holds."""
         # An episode may end long before `steps`, so its memory is laid out in growing pieces.
-        size = job.steps - job.taken if job.resets else min(job.steps - job.taken, job.taken)
+        left = job.steps - job.taken
+        size = left if job.resets else min(left, max(job.taken, _FIRST_PIECE))
         batch, row, carried = recorded.lay_out(size)
         recorded.lock, filled = job.lock, 0
         while filled < size and job.taken < job.steps and recorded.resume_from(data):
@@ -191,7 +207,7 @@ class Runner:
         self.replayed += filled
         self.for_step.uses += filled
         if filled:
-            recorder.extend(batch if filled == size else batch[..., :filled])
+            recorder.extend(recorded.hand_out(batch, filled))
         if recorded.has_failed:
             self.recorded_step = None
             self.refusals = [_OUTDATED] if self.for_step.uses < PAYBACK else []

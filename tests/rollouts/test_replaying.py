@@ -1,5 +1,8 @@
 """A replayed step gives TorchRL's data, and stops being replayed when it would not."""
 
+import gc
+import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -310,6 +313,38 @@ def test_any_episode_lengths_and_batch_sizes(lengths, steps, stops):
     with torch.no_grad():
         assert_rollouts_agree(make, steps, break_when_any_done=stops)
     assert_collections_agree(make, frames_per_batch=steps, total_frames=14, init_random_frames=5)
+
+
+@early
+def test_rollouts_share_a_recording_while_it_holds(monkeypatch):
+    def evaluations(roll):
+        env, policy = seeded(ZOO["as in the sac script"])
+        results = []
+        for mode in ("RANDOM", "RANDOM", "DETERMINISTIC", "DETERMINISTIC", "RANDOM"):
+            with torch.no_grad(), envs.set_exploration_type(envs.ExplorationType[mode]):
+                results.append(roll(env, 9, policy, break_when_any_done=False))
+            counts.append(len(recordings))
+        return results
+
+    recordings, counts, record = [], [], rlnb.rollouts._parts.record
+    monkeypatch.setattr(
+        rlnb.rollouts._parts, "record", lambda *a, **k: recordings.append(a) or record(*a, **k)
+    )
+    for pair in zip(evaluations(envs.EnvBase.rollout), evaluations(rlnb.rollout), strict=True):
+        assert_same(*pair)
+    assert counts[5:7] == [2, 2]  # the policy and the transforms, once
+
+
+@early
+def test_a_kept_recording_is_not_pickled_and_does_not_keep_its_env_alive():
+    env = pendulum()
+    with torch.no_grad():
+        rlnb.rollout(env, 6, mlp_policy(None))
+    assert b"rlnb.rollouts" not in pickle.dumps(env)
+    reference = weakref.ref(env)
+    del env
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_short_run_records_nothing(monkeypatch):

@@ -63,11 +63,18 @@ def _from_seed(env: EnvBase, run: Callable[[], Any], result: Any = None) -> Cand
     return Candidate(torch.no_grad()(lambda _: run()), lambda: env.set_seed(0), result)
 
 
-def race(env: EnvBase, policy: Any, steps: int, naive: bool = True, **options: Any) -> Candidates:
+def race(
+    env: EnvBase,
+    policy: Any,
+    steps: int,
+    naive: bool = True,
+    capture: bool | None = None,
+    **options: Any,
+) -> Candidates:
     """Each candidate starts from the same seed, and runs without gradients."""
     runs = {"naive": partial(naive_rollout, env, steps, policy)} if naive else {}
     runs["torchrl"] = partial(env.rollout, steps, policy, **options)
-    runs["rlnb"] = partial(rollout, env, steps, policy, **options)
+    runs["rlnb"] = partial(rollout, env, steps, policy, capture=capture, **options)
     return {name: _from_seed(env, run) for name, run in runs.items()}
 
 
@@ -98,13 +105,16 @@ def agrees_with_torchrl(env: EnvBase, policy: Any, steps: int) -> bool:
 
 
 def pendulum_rollouts(
-    width: int = 64, steps: int = EPISODE, transforms: Callable[[], list[Any]] | None = None
+    width: int = 64,
+    steps: int = EPISODE,
+    transforms: Callable[[], list[Any]] | None = None,
+    capture: bool | None = None,
 ) -> Candidates:
     env, policy = GymEnv("Pendulum-v1"), make_policy(width)
     if transforms is not None:
         env = TransformedEnv(env, Compose(*transforms()))
     floor = _floor(_raw_gymnasium, gymnasium.make("Pendulum-v1"), steps, policy.module)
-    return race(env, policy, steps) | floor
+    return race(env, policy, steps, capture=capture) | floor
 
 
 def torch_rollouts(
@@ -114,6 +124,7 @@ def torch_rollouts(
     size: int = 3,
     hazard: float = 0.0,
     device: Any = None,
+    capture: bool | None = None,
 ) -> Candidates:
     """``batch`` envs of ``size`` floats each. Without a ``width``, actions are random."""
     device = None if device is None or torch.device(device).type == "cpu" else device
@@ -121,7 +132,7 @@ def torch_rollouts(
     policy = None if width is None else make_policy(width, size, device)
     options = {"break_when_any_done": False} if hazard else {}
     floor = _floor(_plain_tensors, env, steps, None if policy is None else policy.module)
-    return race(env, policy, steps, **options) | floor
+    return race(env, policy, steps, capture=capture, **options) | floor
 
 
 def memory(batch: int = 32, width: int = 64, steps: int = 200, size: int = 3, **_: Any) -> float:
