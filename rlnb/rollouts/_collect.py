@@ -13,6 +13,7 @@ from torchrl.modules.tensordict_module.exploration import set_exploration_module
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
+from rlnb.explaining import Explanation
 from rlnb.rollouts import _checks
 from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._layout import conform, has_new_entries, layout_of_step
@@ -175,6 +176,9 @@ class Collection:
                 self._data = self._start()  # only a reset can supply them
                 self._layout = layout_of_step(engine, self._data)
         return self._runner
+
+    def _explanation(self) -> Explanation:
+        return self._current_runner().explanation(self, self._data)
 
     def _start(self) -> TensorDictBase:
         data = copy_containers(self.env.reset())

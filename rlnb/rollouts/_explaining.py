@@ -25,12 +25,12 @@ def _explain_env(env: EnvBase, policy: Any = None, *, capture: bool | None = Non
 
 @explain.register(Collection)
 def _explain_collection(collection: Collection) -> Explanation:
-    return collection._current_runner().explanation(collection, collection._data)
+    return collection._explanation()  # noqa: SLF001
 
 
 @explain.register(Collector)
 def _explain_collector(collector: Collector) -> Explanation:
-    return collector._explanation()
+    return collector._explanation()  # noqa: SLF001
 
 
 @explain.register(BaseCollector)

@@ -11,16 +11,16 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from rlnb._internals.rollouts import cache_of
-from rlnb.rollouts import _runner
 from rlnb.rollouts._engine import Engine
 from rlnb.rollouts._parts import Unwatched
 from rlnb.rollouts._random import Policy
+from rlnb.rollouts._runner import Runner
 
 _KEY = "rlnb.rollout"
 
 
 class _Kept(Unwatched):
-    def __init__(self, runner: _runner.Runner, choices: tuple[Any, ...]) -> None:
+    def __init__(self, runner: Runner, choices: tuple[Any, ...]) -> None:
         self.runner, self.choices = runner, choices
         self.is_in_use = False
 
@@ -32,16 +32,17 @@ class _Kept(Unwatched):
 
 
 @contextmanager
-def runner_for(
+def stepper_for(
     env: EnvBase, policy: Policy | None, casts: bool, capture: bool | None
-) -> Iterator[_runner.Runner]:
-    """The runner of the env's last rollout if that was alike, or else a new one."""
+) -> Iterator[Runner | Engine]:
+    """The runner of the env's last rollout, or a new one; its engine if nothing can be replayed."""
     kept, choices = cache_of(env).get(_KEY), (id(env), id(policy), casts, capture)
     if not isinstance(kept, _Kept) or kept.choices != choices or kept.is_in_use:
-        runner = _runner.Runner(Engine(env, policy, casts=casts, is_kept=True), capture)
-        kept = _Kept(runner, choices)
-        if not runner.obstacles(None):
-            cache_of(env)[_KEY] = kept
+        runner = Runner(Engine(env, policy, casts=casts, is_kept=True), capture)
+        if runner.obstacles(None):
+            yield runner.engine if runner.is_bare else runner
+            return
+        kept = cache_of(env)[_KEY] = _Kept(runner, choices)
     kept.runner.engine.follow_env()
     kept.runner.engine.steps = 0
     kept.is_in_use = True  # and stays so after an error, which may have left it half way

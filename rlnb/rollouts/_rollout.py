@@ -1,6 +1,7 @@
 """``rollout``: the arguments and the result of ``EnvBase.rollout``, on rlnb's engine."""
 
 from collections.abc import Callable, Iterable, Sized
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.rollouts import _checks
 from rlnb.rollouts._engine import Engine, move
-from rlnb.rollouts._keeping import runner_for
+from rlnb.rollouts._keeping import stepper_for
 from rlnb.rollouts._random import Policy
 from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._runner import Job
+from rlnb.rollouts._runner import Job, Runner
 from rlnb.versions import untried
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
@@ -112,18 +113,22 @@ def rollout(
         is_watched, data = callback is not None, copy_containers(data)
         recorder = Recorder(data.ndim, return_contiguous, is_watched)
         needs_each_step = is_watched or break_when_all_done or device is not None
+        chosen: AbstractContextManager[Engine | Runner]
         if needs_each_step or torch.is_grad_enabled() or max_steps < _FEW_STEPS:
-            engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=is_watched)
-            for row in loop(engine, data, max_steps, callback):
-                recorder.append(row if device is None else move(row, device))
+            chosen = nullcontext(
+                Engine(env, policy, casts=auto_cast_to_device, is_watched=is_watched)
+            )
         else:
-            with runner_for(env, policy, auto_cast_to_device, capture) as runner:
+            chosen = stepper_for(env, policy, auto_cast_to_device, capture)
+        with chosen as stepper:
+            if isinstance(stepper, Engine):
+                for row in loop(stepper, data, max_steps, callback):
+                    recorder.append(row if device is None else move(row, device))
+            else:
                 # As many steps are guessed to follow as earlier rollouts have taken.
-                resets = loop is _through_resets
-                job = Job(
-                    max_steps, runner.steps, resets=resets, resets_last=False, follows_reset=True
-                )
-                runner.run(data, job, recorder)
+                job = Job(max_steps, later=stepper.steps, resets_last=False, follows_reset=True)
+                job.resets = loop is _through_resets
+                stepper.run(data, job, recorder)
     except BaseException as error:
         _checks.recover(env, error)
         raise

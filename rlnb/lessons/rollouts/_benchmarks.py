@@ -16,7 +16,7 @@ from torchrl.envs import (
 )
 from torchrl.modules import MLP, EGreedyModule, QValueActor
 
-from rlnb.lab import Benchmark
+from rlnb.lab import Benchmark, Candidate
 from rlnb.lessons import cue_recall
 from rlnb.lessons.rollouts._collectors import (
     as_in_ppo,
@@ -77,10 +77,20 @@ def _normalised() -> list[Any]:
     return [ObservationNorm(0.0, 2.0, in_keys=["observation"])]
 
 
+def _warmed_up(make: Callable[[], Candidates]) -> Candidates:
+    """Let rlnb run for long enough to record, if it will. The rows named "off" never record."""
+    candidates = make()
+    ours = candidates["rlnb"]
+    for _ in range(20 if isinstance(ours, Candidate) else 0):
+        ours.prepare()()
+    return candidates
+
+
 def _row(
     name: str, title: str, make: Any, target: float | None = None, **options: Any
 ) -> Benchmark:
-    return Benchmark(f"rollouts/{name}", title, partial(make, **options), target, seconds=6.0)
+    make = partial(_warmed_up, partial(make, **options))
+    return Benchmark(f"rollouts/{name}", title, make, target, seconds=6.0)
 
 
 BENCHMARKS = [
