@@ -61,7 +61,7 @@ def collect(
     device = None if storing_device is None else torch.device(storing_device)
     if policy is None:
         policy = RandomPolicy()
-    draws_from_env = type(policy) is RandomPolicy and policy.action_spec is None
+    draws_from_env = isinstance(policy, RandomPolicy) and policy.action_spec is None
     if isinstance(policy, RandomPolicy):
         policy.set_action_spec_from_env(env)
     policy = private.as_tensordict_policy(policy, env, by_position=False)

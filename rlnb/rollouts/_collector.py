@@ -65,6 +65,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     capture: bool | None = None
     _runner: Runner | None = None
+    _policy: Any = None  # that the runner was made for
     _last_explanation: Explanation | None = None
     _was_interrupted = _buffer_is_shrunk = False
 
@@ -187,14 +188,15 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def _lay_out(self, insides: Insides) -> None:
         buffer = insides.buffer
-        self._layout = layout = None if buffer is None else buffer[..., 0].clone()
-        if layout is not None and not self.return_same_td and not data_obstacles(layout):
+        self._layout, self._has_private_keys = None, True
+        if buffer is None:
+            return
+        self._layout = layout = buffer[..., 0].clone()
+        self._has_private_keys = set(layout.keys(True)) != set(without_private(layout).keys(True))
+        if not self.return_same_td and not data_obstacles(layout):
             # Each batch gets memory of its own, so one step of TorchRL's buffer is enough.
             insides.buffer = layout.unsqueeze(-1).expand(buffer.shape).refine_names(*buffer.names)
             self._buffer_is_shrunk = True
-        self._has_private_keys = layout is None or (
-            len(list(layout.keys(True))) != len(list(without_private(layout).keys(True)))
-        )
 
     def iterator(self) -> Iterator[TensorDictBase]:
         """As TorchRL's, which must copy each batch. rlnb's loop makes a new one anyway."""

@@ -34,7 +34,7 @@ def _foreign_code(thing: Any) -> Iterator[str]:
             home = f"{getattr(code, '__module__', None) or 'builtins'}."
             is_own_container = home == "weakref." or code is type(None)
             if not (home.startswith(_LIBRARIES) or is_own_container):
-                yield code.__name__
+                yield str(code.__name__)
 
 
 def _foreign_reasons(things: Any, capture: bool | None) -> list[Reason]:

@@ -96,7 +96,7 @@ def worker_race(workers: int = 2, frames: int = 2000) -> Candidates:
         return next(batches).exclude("collector")  # the ids go to whichever worker asks first
 
     for name, kind in (("torchrl", collectors.Collector), ("rlnb", Collector)):
-        options = {"num_collectors": workers, "sync": True, "cat_results": "stack"}
+        options: dict[str, Any] = {"num_collectors": workers, "sync": True, "cat_results": "stack"}
         collector = kind(pendulum, actor, frames_per_batch=frames, **options)
         collector.set_seed(0)
         collector.reset()
