@@ -52,7 +52,9 @@ def draw_sum_tree(tree: SumTree, mass: float) -> Any:
             top.text(x, depth, f"{value:g}", ha="center", va="center", bbox=box)
             if on_path:
                 left = mass - leaves[: node * span].sum()
-                top.text(x + 0.22, depth + 0.25, f"mass {left:g}", color="#006B4D", size=9)
+                side, align = (1, "left") if node % tree.fan_out else (-1, "right")  # off the line
+                label = {"color": "#006B4D", "size": 9, "ha": align}
+                top.text(x + 0.22 * side, depth + 0.25, f"mass {left:g}", **label)
     for row, (value, end) in enumerate(zip(leaves, leaves.cumsum(), strict=True)):
         top.text(row + 0.5, -0.45, f"row {row}", ha="center", color="#555555", size=8)
         if value:
