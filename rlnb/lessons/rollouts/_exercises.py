@@ -77,8 +77,8 @@ def _flags() -> Iterator[tuple[Any, ...]]:
         yield (torch.rand(envs, steps) < 0.3,)
 
 
-def _stack_of(convert: Callable[[Any], Tensor], step: Any, steps: int) -> dict[str, Tensor]:
-    rows = [{key: convert(array) for key, array in step().items()} for _ in range(steps)]
+def _without_copies(step: Any, steps: int) -> dict[str, Tensor]:
+    rows = [{key: torch.as_tensor(array) for key, array in step().items()} for _ in range(steps)]
     return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
 
 
@@ -126,8 +126,8 @@ safe_record = lab.Exercise(
     record_copies,
     _simulators,
     mistakes={
-        partial(_stack_of, torch.as_tensor): "Every row still points at the simulator's arrays.",
-        partial(_stack_of, lambda array: torch.tensor(array).float()): "Keep each array's dtype.",
+        _without_copies: "Every row still points at the simulator's arrays.",
+        _all_as_floats: "Keep each array's dtype.",
     },
 )
 partial_reset = lab.Exercise(
