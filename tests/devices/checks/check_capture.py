@@ -1,0 +1,78 @@
+"""A captured update on a second device, whose backward pass runs on another thread."""
+
+import pytest
+import torch
+from torchrl import objectives
+from torchrl.modules import LSTMModule
+
+import rlnb
+from tests.devices.simulated import events
+from tests.losses.builders import build, make_batch, mlp, tensors_of, total
+
+
+def make_update(library, name, body, device, fused):
+    loss = build(library, name, body, body).to(device)
+    optimizer = torch.optim.Adam(loss.parameters(), fused=fused)
+    updater = rlnb.SoftUpdate(loss, tau=0.1)
+
+    def update(batch):
+        terms = loss(batch)
+        optimizer.zero_grad()
+        total(terms).backward()
+        torch.nn.utils.clip_grad_norm_(loss.parameters(), 1.0)
+        optimizer.step()
+        updater.step()
+        return terms.detach()
+
+    return loss, update
+
+
+@pytest.mark.parametrize(
+    ("library", "name", "body", "fused"),
+    [
+        (objectives, "DQNLoss", mlp, False),
+        (objectives, "SACLoss", mlp, True),
+        (rlnb, "SACLoss", mlp, False),
+        (rlnb, "TD3Loss", mlp, True),
+        (rlnb, "DQNLoss", LSTMModule, True),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_a_replay_is_the_eager_run_and_waits_no_more(device, library, name, body, fused):
+    batches = [make_batch(name, (2, 6), seed=seed).to(device) for seed in range(6)]
+    outcomes, waits = [], []
+    for wrap in (lambda update: update, rlnb.capture):
+        loss, update = make_update(library, name, body, device, fused)
+        update = wrap(update)
+        for batch in batches:
+            with events() as seen:
+                terms = update(batch.clone())
+        outcomes.append([tensors_of(loss), terms.to_dict(), torch.sim.get_rng_state()])
+        waits.append(seen["wait"] + seen["to host"])
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0)
+    assert update.counts["replayed"] > 0, rlnb.explain(update)
+    assert waits[1] <= waits[0], seen
+
+
+def test_a_replay_that_is_undone_gives_back_the_devices_random_numbers(device):
+    def noisy(x):
+        noise = torch.rand_like(x)
+        return noise + 1 if x.sum() > 0 else noise
+
+    inputs = [torch.full((3,), sign, device=device) for sign in (1.0, 1.0, 1.0, 1.0, -1.0, 1.0)]
+    results = []
+    for function in (noisy, rlnb.capture(noisy)):
+        torch.manual_seed(0)
+        results.append([function(x) for x in inputs])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    assert function.counts["replayed"] > 0
+
+
+def test_a_move_to_the_device_is_followed(device):
+    layer = torch.nn.Linear(2, 2)
+    forward, x = rlnb.capture(lambda x: layer(x).detach()), torch.ones(2)
+    expected = [forward(x) for _ in range(4)][-1]
+    layer.to(device)
+    for _ in range(4):
+        result = forward(x.to(device))
+        assert result.device == device and torch.equal(result.cpu(), expected)
