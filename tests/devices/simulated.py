@@ -20,6 +20,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 from torchrl.collectors import Collector
@@ -223,7 +224,8 @@ def _copy(source, target):
 
 def _to_copy(tensor, *, non_blocking=False, **options):
     """Torch's own would ask for pinned memory, to copy to the CPU without blocking."""
-    return torch.empty_like(tensor, **options).copy_(tensor)
+    with _disable_current_modes():  # `torch.tensor` gets here with a mode set but switched off.
+        return torch.empty_like(tensor, **options).copy_(tensor)
 
 
 def _resize(tensor, shape):

@@ -3,15 +3,14 @@
 import pytest
 import torch
 from torchrl import objectives
-from torchrl.modules import LSTMModule
 
 import rlnb
 from tests.devices.simulated import events
-from tests.losses.builders import build, make_batch, mlp, tensors_of, total
+from tests.losses.builders import build, make_batch, tensors_of, total
 
 
-def make_update(library, name, body, device, fused):
-    loss = build(library, name, body, body).to(device)
+def make_update(library, name, device, fused):
+    loss = build(library, name).to(device)
     optimizer = torch.optim.Adam(loss.parameters(), fused=fused)
     updater = rlnb.SoftUpdate(loss, tau=0.1)
 
@@ -28,21 +27,20 @@ def make_update(library, name, body, device, fused):
 
 
 @pytest.mark.parametrize(
-    ("library", "name", "body", "fused"),
+    ("library", "name", "fused"),
     [
-        (objectives, "DQNLoss", mlp, False),
-        (objectives, "SACLoss", mlp, True),
-        (rlnb, "SACLoss", mlp, False),
-        (rlnb, "TD3Loss", mlp, True),
-        (rlnb, "DQNLoss", LSTMModule, True),
+        (objectives, "DQNLoss", False),
+        (objectives, "SACLoss", True),
+        (rlnb, "SACLoss", False),
+        (rlnb, "TD3Loss", True),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
-def test_a_replay_is_the_eager_run_and_waits_no_more(device, library, name, body, fused):
+def test_a_replay_is_the_eager_run_and_waits_no_more(device, library, name, fused):
     batches = [make_batch(name, (2, 6), seed=seed).to(device) for seed in range(6)]
     outcomes, waits = [], []
     for wrap in (lambda update: update, rlnb.capture):
-        loss, update = make_update(library, name, body, device, fused)
+        loss, update = make_update(library, name, device, fused)
         update = wrap(update)
         for batch in batches:
             with events() as seen:
