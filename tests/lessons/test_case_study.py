@@ -9,14 +9,20 @@ from rlnb.lessons import case_study as lesson
 SMALL = {"width": 16, "updates": 6}
 
 
+def weights_of(script):
+    run = script.start(**SMALL)
+    run.turn(2)
+    return run.weights()
+
+
 @pytest.fixture(scope="module")
 def reference():
-    return lesson.stock().weights(**SMALL)
+    return weights_of(lesson.stock())
 
 
 def test_the_ported_script_ends_on_the_stock_scripts_weights(reference):
     assert any("target" in name for name in reference)
-    torch.testing.assert_close(lesson.ported().weights(**SMALL), reference, atol=1e-5, rtol=0)
+    torch.testing.assert_close(weights_of(lesson.ported()), reference, atol=1e-5, rtol=0)
 
 
 def test_the_ported_script_is_on_its_fast_paths():
@@ -27,7 +33,7 @@ def test_the_ported_script_is_on_its_fast_paths():
 
 
 def test_the_verdict_notices_another_experiment(reference):
-    other = lesson.stock().edit("tau=0.02", "tau=0.2").weights(**SMALL)
+    other = weights_of(lesson.stock().edit("tau=0.02", "tau=0.2"))
     blown_up = {name: tensor * torch.nan for name, tensor in reference.items()}
     assert lesson.verdict(reference, other) == lesson.verdict(reference, blown_up) == "DIFFERENT"
 

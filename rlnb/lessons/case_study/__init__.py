@@ -11,13 +11,12 @@ from rlnb.lessons.case_study._exercises import (
     parted_exercise,
     repay_exercise,
 )
-from rlnb.lessons.case_study._versions import Script, candidates, same_weights, stock, verdict
+from rlnb.lessons.case_study._versions import Run, Script, same_weights, stock, verdict
 
 __all__ = [
     "BENCHMARKS",
     "EXERCISES",
     "Script",
-    "candidates",
     "memory",
     "norm_exercise",
     "parted_exercise",
@@ -37,15 +36,20 @@ def ported() -> Script:
     return (
         stock()
         .edit("    def update(", "    @rlnb.capture\n    def update(")
-        .edit("= TD3Loss(", "= rlnb.TD3Loss(")
         .edit("= Collector(", "= rlnb.Collector(")
         .edit("test_env.rollout(", "rlnb.rollout(test_env, ")
         .edit("lr=1e-3)", "lr=1e-3, fused=True)")
     )
 
 
-def stock_and_ported(width: int = 256, updates: int = 16) -> dict[str, lab.Candidate]:
-    return candidates({"torchrl": stock(), "rlnb": ported()}, width=width, updates=updates)
+def stock_and_ported(width: int = 256, updates: int = 8) -> dict[str, lab.Candidate]:
+    """One turn of each version, checked by the weights that it saves."""
+
+    def candidate(run: Run) -> lab.Candidate:
+        return lab.Candidate(run.turn, result=lambda _: run.weights())
+
+    versions = {"torchrl": stock(), "rlnb": ported()}
+    return {name: candidate(v.start(width=width, updates=updates)) for name, v in versions.items()}
 
 
 def memory(width: int, updates: int) -> int:

@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlnb import lab
-
 Weights = dict[str, Tensor]
 Log = dict[str, float]
 
@@ -77,11 +75,6 @@ class Script:
         run.turn()
         return run
 
-    def weights(self, turns: int = 3, **options: int) -> Weights:
-        """The weights after a short run from the start."""
-        run = self.start(**options)
-        run.turn(turns - 1)
-        return run.weights()
 
 
 def stock() -> Script:
@@ -95,16 +88,6 @@ def verdict(expected: Weights, actual: Weights) -> str:
     if all(torch.allclose(actual[name], expected[name], rtol=0, atol=1e-4) for name in expected):
         return "the same, up to rounding"
     return "DIFFERENT"
-
-
-def candidates(versions: dict[str, Script], **options: int) -> dict[str, lab.Candidate]:
-    """For `compare`: one turn of each version, checked by the weights that it saves."""
-    runs = {name: script.start(**options) for name, script in versions.items()}
-    return {name: _candidate(run) for name, run in runs.items()}
-
-
-def _candidate(run: Run) -> lab.Candidate:
-    return lab.Candidate(run.turn, result=lambda _: run.weights())
 
 
 def same_weights(expected: Weights, actual: Weights) -> bool:

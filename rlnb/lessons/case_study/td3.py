@@ -26,7 +26,7 @@ def make_env(copies: int, seed: int) -> EnvBase:
     return env
 
 
-def train(checkpoint: Path, width: int = 256, updates: int = 16) -> Iterator[dict[str, float]]:
+def train(checkpoint: Path, width: int = 256, updates: int = 8) -> Iterator[dict[str, float]]:
     """Collect, learn, evaluate and save, over and over. Yield what a logger would get."""
     torch.manual_seed(0)
     env, test_env = make_env(4, seed=0), make_env(1, seed=1)
@@ -39,7 +39,7 @@ def train(checkpoint: Path, width: int = 256, updates: int = 16) -> Iterator[dic
     critic = ValueOperator(mlp(in_features=4), in_keys=["observation", "action"])
     explorer = TensorDictSequential(actor, AdditiveGaussianModule(spec, std=0.3))
 
-    collector = Collector(env, explorer, frames_per_batch=64)
+    collector = Collector(env, explorer, frames_per_batch=32)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100_000), batch_size=256)
     loss = TD3Loss(actor, critic, action_spec=spec, loss_function="l2")
     updater = SoftUpdate(loss, tau=0.02)
@@ -66,7 +66,7 @@ def train(checkpoint: Path, width: int = 256, updates: int = 16) -> Iterator[dic
         for schedule in schedules:
             schedule.step()
         with torch.no_grad():
-            test = test_env.rollout(32, actor)
+            test = test_env.rollout(16, actor)
         torch.save(loss.state_dict(), checkpoint)
         reward = test["next", "reward"].mean().item()
         yield {"critic loss": torch.stack(losses).mean().item(), "test reward": reward}

@@ -30,7 +30,7 @@ def make_update(library, name, device, fused):
     ("library", "name", "fused"),
     [
         (objectives, "DQNLoss", False),
-        (objectives, "SACLoss", True),
+        (objectives, "DiscreteSACLoss", True),
         (rlnb, "SACLoss", False),
         (rlnb, "TD3Loss", True),
     ],
