@@ -1,7 +1,7 @@
 """rlnb's own objects that the profile found on a general path, with `explain`'s reasons."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -31,22 +31,21 @@ def general_paths(shares: Mapping[Sample, float], calls: Mapping[int, Call]) -> 
             by_call[sample.captured] += share
     found: dict[str, GeneralPath] = {}
     for key, share in by_call.items():
-        for explanation in _explanations(calls[key]):
-            if not explanation.fast and explanation.reasons:
-                text = repr(explanation)  # A buffer's `extend` and `sample` give the same one.
-                earlier = found[text].share if text in found else 0
-                found[text] = GeneralPath(earlier + share, explanation)
+        explanation = _explanation(calls[key])
+        if explanation and not explanation.fast:
+            text = repr(explanation)  # A buffer's `extend` and `sample` give the same one.
+            earlier = found[text].share if text in found else 0
+            found[text] = GeneralPath(earlier + share, explanation)
     return sorted(found.values(), key=lambda path: -path.share)
 
 
-def _explanations(call: Call) -> Iterator[Explanation]:
-    questions = [(call.subject,)]
-    if hasattr(type(call.subject), "make_value_estimator"):  # A loss's path depends on its batch.
-        questions = [(call.subject, b) for b in call.arguments.values() if is_tensor_collection(b)]
-    if call.arguments.get("policy") is not None:
-        questions.append((call.arguments["policy"],))
-    for question in questions:
-        # `explain` refuses an updater, and may fail on an env that the loop has closed. Neither
-        # should cost the user their profile.
-        with suppress(Exception), rewinding_randomness():
-            yield explain(*question)
+def _explanation(call: Call) -> Explanation | None:
+    # A loss's path depends on its batch, and a rollout's on its policy.
+    example = [value for value in call.arguments.values() if is_tensor_collection(value)][:1]
+    if not hasattr(type(call.subject), "make_value_estimator"):
+        example = [call.arguments["policy"]] if "policy" in call.arguments else []
+    # `explain` refuses an updater, and may fail on an env that the loop has closed. Neither should
+    # cost the user their profile.
+    with suppress(Exception), rewinding_randomness():
+        return explain(call.subject, *example)
+    return None

@@ -34,9 +34,8 @@ def make_update(loss, after=lambda: None):
 
 def test_a_function_is_recorded_under_the_profiler_and_its_replays_have_phases(method):
     update = make_update(build(objectives, "SACLoss"))
-    profile_of(update, samples=20)
     with rlnb.profile(interval=0.0005):
-        for _ in range(3):
+        for _ in range(4):
             update()
     before = update.counts.copy()
     p = profile_of(update, samples=400)
@@ -59,7 +58,7 @@ def test_a_captured_function_that_runs_as_it_is():
 
 def test_a_loss_on_its_general_path():
     loss, batch = build(rlnb, "SACLoss"), make_batch("SACLoss")
-    loss.actor_network.register_forward_hook(lambda *_: None)
+    loss.set_vmap_randomness("same")
     p = profile_of(lambda: loss(batch))
     assert reasons_in(p) == list(rlnb.explain(loss, batch).reasons) != []
     assert p.advice == {} and p.general_paths[0].share > 0
