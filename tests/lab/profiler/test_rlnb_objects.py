@@ -7,12 +7,13 @@ import weakref
 import pytest
 import torch
 from torchrl import objectives
-from torchrl.envs import GymEnv
+from torchrl.envs import GymEnv, ObservationNorm
 
 import rlnb
 from tests.lab.profiler.loop import DELAY
 from tests.lab.profiler.test_advice import profile_of
 from tests.losses.builders import build, make_batch, total
+from tests.rollouts.support import sac_policy
 
 
 def reasons_in(profile):
@@ -77,6 +78,16 @@ def test_an_env_on_its_general_path(how):
     p = profile_of(lambda: next(batches) if batches else rlnb.rollout(env, 4))
     assert set(reasons_in(p)) >= set(rlnb.explain(env).reasons) != set()
     assert p.advice == {}
+
+
+def test_a_replayed_policy_and_transform_keep_their_phases():
+    env = GymEnv("Pendulum-v1").append_transform(ObservationNorm(0.0, 2.0, ["observation"]))
+    collector = rlnb.Collector(env, sac_policy(env), frames_per_batch=50)
+    batches = iter(collector)
+    next(batches)
+    p = profile_of(lambda: next(batches), samples=300)
+    assert all(p.seconds[phase] > 0 for phase in ("env", "wrapper", "policy", "collection")), p
+    assert p.advice == {} and p.general_paths == [] and rlnb.explain(collector).fast
 
 
 def test_a_finished_profile_holds_none_of_the_loops_objects():
