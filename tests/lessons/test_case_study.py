@@ -27,7 +27,7 @@ def test_the_ported_script_ends_on_the_stock_scripts_weights(reference):
 
 def test_the_ported_script_is_on_its_fast_paths():
     run = lesson.ported().start(**SMALL)
-    run.turn(2)
+    run.turn(20)  # The first update changes the actor's modules, so the collector records twice.
     for name in ("update", "collector", "test_env"):
         assert rlnb.explain(run.variable(name)).fast, rlnb.explain(run.variable(name))
 

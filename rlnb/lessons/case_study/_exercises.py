@@ -13,7 +13,6 @@ from rlnb import lab
 from rlnb.lessons.case_study._versions import Weights
 
 
-
 def parted(expected: Weights, actual: Weights, tolerance: float) -> list[str]:
     def agrees(name: str) -> bool:
         if name not in actual or actual[name].shape != expected[name].shape:

@@ -76,7 +76,6 @@ class Script:
         return run
 
 
-
 def stock() -> Script:
     return Script(Path(__file__).with_name("td3.py").read_text(encoding="utf-8"))
 
