@@ -16,6 +16,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 from torchrl.trainers.algorithms import SACTrainer
 
 import rlnb
+from rlnb.lessons.rollouts import Drift
 from tests.rollouts.support import (
     Count,
     Walk,
@@ -204,8 +205,6 @@ def test_bad_arguments(options, error, words):
 
 @pytest.mark.parametrize("capture", [True, False])
 def test_its_peak_memory_is_under_torchrls(capture):
-    from rlnb.lessons.rollouts import Drift
-
     peaks = []
     for kind in (collectors.Collector, partial(rlnb.Collector, capture=capture)):
         with PeakBytes() as memory:
@@ -238,28 +237,24 @@ def test_it_trains_in_torchrls_trainer():
     assert_same(*map(train, KINDS))
 
 
-def test_workers_give_torchrls_batches_and_take_new_weights():
-    def run(kind):
-        torch.manual_seed(0)
-        policy = mlp_policy(None)
-        options = {"num_collectors": 2, "sync": True, "cat_results": "stack"}
-        collector = kind(make_pendulum, policy, frames_per_batch=16, total_frames=48, **options)
-        try:
-            collector.set_seed(0)
-            collector.reset()
-            batches = []
-            for batch in collector:
-                batches.append(batch.exclude("collector").clone())
-                TensorDict.from_module(policy).data.mul_(0.5)
-                collector.update_policy_weights_()
-            return batches, rlnb.explain(collector).fast
-        finally:
-            collector.shutdown()
-
-    (expected, theirs), (actual, ours) = map(run, KINDS)
-    for pair in zip(expected, actual, strict=True):
-        assert_same(*pair)
-    assert (theirs, ours) == (False, True)
+def test_workers_replay_their_steps_with_the_latest_weights():
+    policy = mlp_policy(None)
+    options = {"num_collectors": 2, "sync": True, "cat_results": "stack"}
+    collector = rlnb.Collector(
+        make_pendulum, policy, frames_per_batch=16, total_frames=48, **options
+    )
+    try:
+        assert isinstance(collector, collectors.MultiSyncCollector)
+        assert rlnb.explain(collector).fast
+        for batch in collector:
+            assert batch.shape == (2, 8)
+            torch.testing.assert_close(batch["action"], policy.module(batch["observation"]))
+            TensorDict.from_module(policy).data.mul_(0.5)
+            collector.update_policy_weights_()
+            reports = collector.map_fn("_explanation")
+        assert [report.facts["steps replayed whole"] for report in reports] == [20, 20]
+    finally:
+        collector.shutdown()
 
 
 def make_pendulum():

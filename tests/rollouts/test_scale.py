@@ -30,8 +30,10 @@ class PeakBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.untyped_storage().nbytes() > 4096:
-            storage = result.untyped_storage()
+        for made in result if isinstance(result, (list, tuple)) else [result]:
+            if not isinstance(made, torch.Tensor) or made.untyped_storage().nbytes() <= 4096:
+                continue
+            storage = made.untyped_storage()
             self.sizes = {ref: size for ref, size in self.sizes.items() if not ref.expired()}
             self.sizes[StorageWeakRef(storage)] = storage.nbytes()
             self.peak = max(self.peak, sum(self.sizes.values()))

@@ -17,6 +17,9 @@ from rlnb.lessons.rollouts._envs import make_actor
 from rlnb.lessons.rollouts._workloads import EPISODE, Candidates
 from rlnb.rollouts import Collector
 
+# Or TorchRL warns that it will one day add an InitTracker for this actor, which needs none.
+_AS_GIVEN: dict[str, Any] = {"auto_register_policy_transforms": False}
+
 
 def pendulum() -> EnvBase:
     return GymEnv("Pendulum-v1")
@@ -66,7 +69,7 @@ def collector_race(
         env = make_env()
         with torch.random.fork_rng(devices=[]):
             env.set_seed(0)
-            collector = kind(env, actor, frames_per_batch=frames)
+            collector = kind(env, actor, frames_per_batch=frames, **_AS_GIVEN)
         candidates[name] = _take(iter(collector), max(1, EPISODE * env.numel() // frames))
     if make_env is pendulum:
         by_hand = partial(_by_hand, gymnasium.make("Pendulum-v1"), actor.module[0].module)
@@ -82,7 +85,9 @@ def batched_pendulums(count: int = 8, frames: int = 400) -> Candidates:
         "SerialEnv": SerialEnv(count, pendulum),
     }
     return {
-        name: Candidate(Collector(env, make_actor(), frames_per_batch=frames).next, check=False)
+        name: Candidate(
+            Collector(env, make_actor(), frames_per_batch=frames, **_AS_GIVEN).next, check=False
+        )
         for name, env in made.items()
     }
 
@@ -97,9 +102,9 @@ def worker_race(workers: int = 2, frames: int = 2000) -> Candidates:
 
     for name, kind in (("torchrl", collectors.Collector), ("rlnb", Collector)):
         options: dict[str, Any] = {"num_collectors": workers, "sync": True, "cat_results": "stack"}
-        collector = kind(pendulum, actor, frames_per_batch=frames, **options)
+        collector = kind(pendulum, actor, frames_per_batch=frames, **options, **_AS_GIVEN)
         collector.set_seed(0)
         collector.reset()
         candidates[name] = partial(take, collector, iter(collector))
-    one = Collector(pendulum, actor, frames_per_batch=frames)
+    one = Collector(pendulum, actor, frames_per_batch=frames, **_AS_GIVEN)
     return candidates | {"rlnb, one process": Candidate(one.next, check=False)}
