@@ -16,15 +16,17 @@ from rlnb import versions
 from rlnb.explaining import Reason
 from tests.losses.builders import FAST, assert_agree, build, counting, make_batch, pair
 
-# A later release, in which the private names that rlnb uses outside of objects have gone.
+# A later release, in which the private functions and classes that rlnb names have gone.
 LATER = """
-import re, sys, warnings
+import importlib.util, pathlib, re, sys, warnings
 import tensordict.nn, torchrl.collectors, torchrl.envs, torchrl.modules, torchrl.objectives
 torchrl.__version__ = "0.99.0"
+internals = pathlib.Path(importlib.util.find_spec("rlnb").origin).with_name("_internals")
+source = "".join(path.read_text(encoding="utf-8") for path in internals.glob("*.py"))
 for name, module in list(sys.modules.items()):
-    if re.fullmatch(r"(torchrl|tensordict)(\\.[a-z]\\w*)*", name):
-        for key in [key for key in vars(module) if re.match("_[A-Za-z]", key)]:
-            if key.startswith(("_select_action", "_vmap_func", "_BatchedUninit")):
+    if name.startswith(("torchrl", "tensordict")):
+        for key in set(re.findall(r"\\b_[A-Za-z]\\w+", source)) & set(vars(module)):
+            if callable(vars(module)[key]):
                 delattr(module, key)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")

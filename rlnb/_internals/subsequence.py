@@ -10,16 +10,6 @@ from tensordict import NestedKey
 from tensordict.nn import TensorDictSequential, WrapModule
 from torch import nn
 
-__all__ = [
-    "DRAWS_ARGUMENT",
-    "copy_without_members",
-    "declares_keys",
-    "draws_sample",
-    "set_head",
-    "set_members",
-    "show_only",
-]
-
 Kind = TypeVar("Kind", bound=TensorDictSequential)
 
 # How a probabilistic sequence tells its last member whether to draw a sample.

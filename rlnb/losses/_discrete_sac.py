@@ -28,7 +28,7 @@ class DiscreteSACUpdate(SoftActorCritic):
     def qvalue_loss(self) -> Term:
         """Regresses each Q(s, a) on r + γ·V(s'), where V averages over all the actions at s'."""
         with torch.no_grad():
-            probs, log_probs = probabilities(self.head, self.policy_after())
+            probs, log_probs = probabilities(self.head, self.policy(after=True))
             next_value = expectation(probs, soft_value(self.target_q(), log_probs, self.alpha))
             target = self.returns(next_value.unsqueeze(-1)).squeeze(-1)
         self.q = q = self.now(self.critics, self.critic_weights)[self.value_key]
@@ -38,7 +38,7 @@ class DiscreteSACUpdate(SoftActorCritic):
 
     def actor_loss(self) -> Term:
         """−V(s), with the critics held still."""
-        probs, log_probs = probabilities(self.head, self.policy_now())
+        probs, log_probs = probabilities(self.head, self.policy(after=False))
         q = self.fixed_q()
         require_same_shape(log_probs, q, "the actor's logits", "the critic's values", members=1)
         loss = self.reduce(-expectation(probs, soft_value(q, log_probs, self.alpha)))

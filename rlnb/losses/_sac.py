@@ -22,7 +22,7 @@ Term = tuple[Tensor, dict[str, Tensor]]  # a loss, and what TorchRL returns besi
 class SoftActorCritic(Update):
     """A stochastic actor, an ensemble of critics and a temperature."""
 
-    policy: Any = None  # the actor's outputs now and after, if one pass gave both
+    passes: Any = None  # the actor's outputs now and after, if one pass gave both
 
     def __init__(self, loss: Any, value_key: NestedKey) -> None:
         super().__init__(loss)
@@ -39,7 +39,7 @@ class SoftActorCritic(Update):
 
     def all_terms(self: Any, critics_term: Any) -> TensorDict:
         loss = self.loss
-        self.policy = self.both(self.actor, self.actor_weights)
+        self.passes = self.both(self.actor, self.actor_weights)
         loss_qvalue, critic_notes = critics_term()
         loss_actor, actor_notes = self.actor_loss()
         log_prob = actor_notes["log_prob"]
@@ -55,14 +55,13 @@ class SoftActorCritic(Update):
             result.set_non_tensor(key, value)
         return result
 
-    def policy_now(self) -> dict[Any, Any]:
-        """The parameters of the actor's distribution at the current steps, by key."""
-        values = self.policy[0] if self.policy else self.now(self.actor, self.actor_weights)
-        return self._head_inputs(values, self.root)
-
-    def policy_after(self) -> dict[Any, Any]:
-        values = self.policy[1] if self.policy else self.after(self.actor, self.actor_weights)
-        return self._head_inputs(values, self.next)
+    def policy(self, *, after: bool) -> dict[Any, Any]:
+        """The parameters of the actor's distribution at the current or the following steps."""
+        run, data = (self.after, self.next) if after else (self.now, self.root)
+        values = self.passes[after] if self.passes else run(self.actor, self.actor_weights)
+        found = {key: values.get(unravel_key(key), None) for key in self.head.in_keys}
+        # An action mask goes from the batch straight to the distribution.
+        return {key: find(data, key) if x is None else x for key, x in found.items()}
 
     def target_q(self, action: Tensor | None = None) -> Tensor:
         weights = self.critics.weights(self.loss.target_qvalue_network_params)
@@ -71,11 +70,6 @@ class SoftActorCritic(Update):
     def regress(self, q: Tensor, target: Tensor) -> Term:
         loss = self.reduce(critics_loss(q, target, self.loss.loss_function))
         return loss, {"td_error": (q.detach() - target).abs().amax(0)}
-
-    def _head_inputs(self, values: Any, data: TensorDict) -> dict[Any, Any]:
-        found = {key: values.get(unravel_key(key), None) for key in self.head.in_keys}
-        # An action mask goes from the batch straight to the distribution.
-        return {key: find(data, key) if x is None else x for key, x in found.items()}
 
 
 class SACUpdate(SoftActorCritic):
@@ -90,7 +84,7 @@ class SACUpdate(SoftActorCritic):
         """Regresses each Q(s, a) on r + γ·V(s'), where V is judged by an action drawn at s'."""
         with torch.no_grad():
             with set_interaction_type(InteractionType.RANDOM):
-                action, log_prob = draw(self.head, self.policy_after())
+                action, log_prob = draw(self.head, self.policy(after=True))
             next_q = self.target_q(action)
             if log_prob.ndim < next_q.ndim - 1:
                 log_prob = log_prob.unsqueeze(-1)
@@ -101,7 +95,7 @@ class SACUpdate(SoftActorCritic):
     def actor_loss(self) -> Term:
         """The gradient reaches the actor through the action it draws, and spares the critics."""
         with set_interaction_type(InteractionType.RANDOM):
-            action, log_prob = draw(self.head, self.policy_now())
+            action, log_prob = draw(self.head, self.policy(after=False))
         values = self.now(self.critics, detached(self.critic_weights), action)
         q = values[self.value_key].squeeze(-1)
         require_same_shape(log_prob, q, "the log-probability", "the critic's value", members=1)

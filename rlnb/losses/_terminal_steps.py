@@ -32,20 +32,21 @@ def finite_where_terminated(
 @contextmanager
 def terminal_steps_mended(loss: Any, batch: TensorDictBase) -> Iterator[TensorDictBase]:
     """The same for TorchRL's own code. It yields `batch`, or a shallow copy if that is locked."""
-    keys, following = loss.tensor_keys, batch.get("next", None)
-    if following is None or not hasattr(keys, "terminated"):
+    keys: Any = getattr(loss, "tensor_keys", None)
+    following, locked = batch.get("next", None), batch.is_locked
+    is_usual = hasattr(keys, "terminated") and hasattr(keys, "done")
+    if following is None or not is_usual or following.is_locked != locked:
         yield batch
         return
-    reads = [key for network in loss.networks().values() for key in network.in_keys]
+    reads = [key for each in loss.networks().values() for key in getattr(each, "in_keys", ())]
     changes, done = finite_where_terminated(following, reads, keys), keys.done
     before = {key: following.get(key) for key in changes}
     if getattr(loss, "skip_done_states", False) and done != _SKIPPED:
         changes[_SKIPPED] = _without_a_future(following, reads, loss.value_estimator.tensor_keys)
-    locked = batch.is_locked or following.is_locked
-    given, batch = batch, batch.copy() if locked else batch
+    batch = batch.copy() if locked else batch
     try:
         batch.get("next").update(changes)
-        if given.is_locked:
+        if locked:
             batch.lock_()
         keys.done = _SKIPPED if _SKIPPED in changes else done  # the estimator has keys of its own
         yield batch

@@ -130,8 +130,7 @@ class Update:
         data = self._with_action(self.next, action)
         if self.history is None or not program.recurrent:
             return self._run(program, data, weights)
-        run = partial(self._run, weights=weights)
-        return self.history.after(program, data, run)
+        return self.history.after(program, data, partial(self._run, weights=weights))
 
     def both(self, program: Program, weights: Weights) -> tuple[Values, Values] | None:
         """`now` and `after` from one pass over a recurrent network, if that gives the same."""

@@ -280,3 +280,19 @@ def test_a_call_reads_no_value_in_python(name, monkeypatch):
     for method in ("item", "tolist", "numpy", "__bool__"):
         monkeypatch.setattr(torch.Tensor, method, None)
     assert isinstance(loss(batch), TensorDict)
+
+
+def test_a_loss_of_the_users_own_with_no_keys_or_a_locked_next():
+    class Own(objectives.LossModule):
+        def __init__(self):
+            super().__init__()
+            self.convert_to_functional(ValueOperator(mlp(OBS, 1)), "value_network")
+
+        def forward(self, batch):
+            return TensorDict(loss=self.value_network(batch)["state_value"].mean())
+
+    batch = make_batch("IQLLoss")
+    assert rlnb.non_functional(Own())(batch.copy())["loss"].isfinite()
+    batch["next"].lock_()
+    build(rlnb, "IQLLoss")(batch)
+    assert "td_error" in batch

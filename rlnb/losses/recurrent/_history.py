@@ -38,7 +38,7 @@ class History:
                 # No RNN reads the action, and the output at o₀ is dropped: any action will do.
                 first = later if key == self._action_key else self._root.get(key, later)
                 joined[key] = unrolled.join(first, later)
-        return self._unroll(program, unrolled, joined, run, [unrolled.next])[0]
+        return self._unroll(program, unrolled, joined, run, unrolled.next)[0]
 
     def both(self, program: Program, weights: Weights, finite_next: Callable[[], Any]) -> Any:
         """The outputs now and after from one pass, or None if two passes might differ from it."""
@@ -53,15 +53,10 @@ class History:
                 return None
             joined[key] = unrolled.join(first, later)
         picks = [unrolled.root, lambda output: unrolled.next(output.detach())]
-        return self._unroll(program, unrolled, joined, lambda p, x: p(weights, x), picks)
+        return self._unroll(program, unrolled, joined, lambda p, x: p(weights, x), *picks)
 
     def _unroll(
-        self,
-        program: Program,
-        unrolled: Unrolled,
-        joined: Values,
-        run: Any,
-        picks: list[Any],
+        self, program: Program, unrolled: Unrolled, joined: Values, run: Any, *picks: Any
     ) -> list[Values]:
         """Runs on `joined`, whose two first dimensions are made as many as the batch has."""
         dims, is_ensemble = self._root.ndim, program.owner is self._ensemble
