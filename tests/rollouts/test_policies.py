@@ -235,11 +235,11 @@ def forward_methods_called(run):
 
 
 @pytest.mark.parametrize("name", SELECTIONS)
-def test_a_selection_gets_the_shortcuts_of_its_parent(name):
+def test_a_selection_gets_the_fast_path_of_its_parent(name):
     env, policy, _ = SELECTIONS[name]()
     calls = []
     for pair in ((env, policy), selected(name)):
-        assert "called as it is" not in str(rlnb.rollout_path(*pair))
+        assert "Subsequence" not in str(rlnb.explain(*pair))
         batches = rlnb.collect(*pair, frames_per_batch=2)
         with torch.no_grad():
             calls.append(forward_methods_called(partial(rlnb.rollout, pair[0], 2, pair[1])))

@@ -55,6 +55,8 @@ def _states() -> Iterator[tuple[Any, ...]]:
             (-state).requires_grad_(),
             torch.arange(shape[0]) % 2 == 0,
         )
+    blown_up = torch.tensor([[1.0], [torch.inf]], requires_grad=True)  # which ended its episode
+    yield blown_up, torch.zeros(2, 1, requires_grad=True), torch.tensor([False, True])
 
 
 def number_trajectories(done: Tensor) -> Tensor:
@@ -85,6 +87,11 @@ def _without_copies(step: Any, steps: int) -> dict[str, Tensor]:
 def _restart_in_place(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
     state[done] = fresh[done]
     return state
+
+
+def _restart_by_arithmetic(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
+    mask = done.reshape(-1, *[1] * (state.ndim - 1))
+    return mask * fresh + ~mask * state
 
 
 def _restart_one_by_one(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
@@ -143,6 +150,7 @@ partial_reset = lab.Exercise(
         lambda state, fresh, done: _restart_in_place(state.detach(), fresh.detach(), done): (
             "Make a new tensor: the old one holds the episode's last observation."
         ),
+        _restart_by_arithmetic: "Zero times infinity is NaN. Select, and do not multiply.",
         _restart_one_by_one: "One masked operation serves all the envs.",
     },
 )
