@@ -72,8 +72,7 @@ def plot_remains(profiles: Mapping[str, Profile], updates: int) -> Any:
     for order, (name, profile) in enumerate(profiles.items()):
         places = [place - 0.4 + (order + 0.5) * thickness for place in range(len(PHASES))]
         times = [1e6 * profile.seconds[phase] / updates for phase in PHASES]
-        look = {"color": lab.colour(name), "alpha": 0.5 if 0 < order < len(profiles) - 1 else 1}
-        axes.barh(places, times, thickness, label=_LABELS.get(name, name), **look)
+        axes.barh(places, times, thickness, color=lab.colour(name), label=_LABELS[name])
     axes.set_yticks(range(len(PHASES)), PHASES)
     axes.set_xlabel("time per update (µs)")
     axes.invert_yaxis()
