@@ -10,13 +10,16 @@ from rlnb.lab import _comparison
 from rlnb.lessons import gather
 
 
+def unwrapped(make):
+    make = partial(make)  # A partial of a partial is flattened.
+    return make.func, inspect.signature(make.func).bind_partial(*make.args, **make.keywords)
+
+
 def one_benchmark_for_each_workload():
     found = {}
     for benchmark in gather("BENCHMARKS"):
-        function = benchmark.make
-        while isinstance(function, partial):
-            function = function.func
-        if "device" in inspect.signature(function).parameters:
+        function, given = unwrapped(benchmark.make)
+        if "device" in given.signature.parameters:
             found.setdefault(function, benchmark)
     return list(found.values())
 
@@ -33,5 +36,9 @@ def _no_timing(monkeypatch):
 
 @pytest.mark.parametrize("row", one_benchmark_for_each_workload(), ids=lambda row: row.name)
 def test_a_workload(device, row):
-    result = rlnb.compare(row.make(device=device), row.baseline, row.check)
+    function, given = unwrapped(row.make)
+    given.arguments["device"] = device
+    if "steps" in given.signature.parameters:  # Each operation is slow here.
+        given.arguments["steps"] = 12
+    result = rlnb.compare(function(*given.args, **given.kwargs), row.baseline, row.check)
     assert result.errors == {}
