@@ -46,9 +46,9 @@ def bind(step: Step, tensor_of: Callable[[View], Tensor]) -> Call:
     if name == "_local_scalar_dense":
         return partial(_check, step, args[0].item)
     if step.reads_a_value and not step.made:
-        return partial(_check, step, _quickest(op, args, kwargs))
+        return partial(_check, step, quickest(op, args, kwargs))
     if not step.made:
-        return _quickest(op, args, kwargs)
+        return quickest(op, args, kwargs)
     if name in ("clone", "_to_copy"):
         return partial(result.copy_, args[0])
     if name in ("zeros", "zeros_like", "new_zeros"):
@@ -57,15 +57,15 @@ def bind(step: Step, tensor_of: Callable[[View], Tensor]) -> Call:
         op, args = aten.clamp_min.default, (args[0], 0)
     elif op is aten.rsub.Tensor:
         op, args = aten.sub.Tensor, (args[1], args[0])
-    writer = _out_form(op)
+    writer = out_form(op)
     if writer is not None and not step.is_check and not step.edited:
-        return _quickest(writer, args, kwargs, result)
+        return quickest(writer, args, kwargs, result)
     places = [
         (n, without_repeats(tensor_of(view)), view.shape)
         for n, view in enumerate(leaves(step.result))
         if any(view is made for made in step.made)
     ]
-    return partial(_compute_and_copy, step, _quickest(op, args, kwargs), places)
+    return partial(_compute_and_copy, step, quickest(op, args, kwargs), places)
 
 
 def _check(step: Step, read: Call) -> None:
@@ -105,7 +105,7 @@ def _with_tensor_for_number(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 @cache
-def _out_form(op: Any) -> Any:
+def out_form(op: Any) -> Any:
     """The overload of `op` that writes to given tensors, if that is known to be safe."""
     if torch.Tag.pointwise not in op.tags and kernel_name(op) not in _FILL_OUT:
         return None
@@ -117,16 +117,21 @@ def _out_form(op: Any) -> Any:
     return next((each for each in overloads if each is not op and inputs(each) == inputs(op)), None)
 
 
-def _quickest(op: Any, args: Any, kwargs: Any, out: Any = None) -> Call:
+def quickest(op: Any, args: Any, kwargs: Any, out: Any = None) -> Call:
     """`torch.addmm` is much quicker to call than `torch.ops.aten.addmm`, if it leads to `op`."""
-    names = [parameter.name for parameter in parameters_of(op) if parameter.is_out]
-    outs = {} if out is None else dict(zip(names, out if len(names) > 1 else [out], strict=True))
     for home in BINDINGS if op.namespace == "aten" else ():
         function = getattr(home, kernel_name(op), None)
         if callable(function):
             call = partial(function, *args, **kwargs, **({} if out is None else {"out": out}))
             if _leads_to(call, op, args):
                 return call
+    return through_ops(op, args, kwargs, out)
+
+
+def through_ops(op: Any, args: Any, kwargs: Any, out: Any = None) -> Call:
+    """The way in that every kernel has. Each gives its own names to its `out` tensors."""
+    names = [parameter.name for parameter in parameters_of(op) if parameter.is_out]
+    outs = {} if out is None else dict(zip(names, out if len(names) > 1 else [out], strict=True))
     return partial(unwrapped(op), *args, **kwargs, **outs)
 
 

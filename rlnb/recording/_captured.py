@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import update_wrapper
+from textwrap import shorten
 from types import MethodType
 from typing import Any
 
@@ -204,7 +205,7 @@ class Captured:
         try:
             kept.tape = Tape(recording, len(arguments.containers), compiled(recording, self._name))
         except Exception as error:
-            cause = f"Inductor failed on its tape ({type(error).__name__}: {error})."
+            cause = f"Inductor failed on its tape ({shorten(repr(error), 200)})."
             self._trouble = Unrecordable(cause, "It replays uncompiled; leave compile out.")
             self._warn(self._trouble, "does not compile {}")
 

@@ -67,7 +67,8 @@ def _tensor_of(memory: dict[Block, Tensor], view: View) -> Tensor:
     tensor = tensor.permute([dims.index(dim) for dim in sorted(dims)])
     for dim in range(len(view.shape)):
         tensor = tensor if dim in dims else tensor.unsqueeze(dim)
-    return tensor.expand(view.shape)
+    # A write through `expand` would be traced as a sum, even where nothing is expanded.
+    return tensor if tensor.shape == view.shape else tensor.expand(view.shape)
 
 
 def _nesting(view: View) -> tuple[list[int], list[int], tuple[Any, ...]] | None:

@@ -3,6 +3,7 @@
 import sys
 from functools import cache
 from inspect import unwrap
+from linecache import getline
 from typing import Any, NamedTuple
 
 from rlnb.explaining import Reason
@@ -25,6 +26,8 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
+        if "ipykernel_" in self.file or self.file.startswith("<ipython"):  # a cell has no name
+            return f"line {self.number} of a cell, `{getline(self.file, self.number).strip()}`"
         return f"{self.file}:{self.number}"
 
 

@@ -23,7 +23,9 @@ _READ_SELF = {"__float__", "__int__", "__index__", "__complex__", "__repr__", "_
 class DirectReads(TorchFunctionMode):
     """Reports the tensors whose values torch is about to read without calling a kernel."""
 
-    def __init__(self, note: Callable[[Tensor], None], note_edits: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, note: Callable[[Tensor], None], note_edits: Callable[[Tensor], None]
+    ) -> None:
         super().__init__()
         self.note, self.note_edits = note, note_edits
 
