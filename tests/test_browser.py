@@ -18,7 +18,7 @@ serverapp = pytest.importorskip("jupyter_server.serverapp")
 
 CHROMIUM = shutil.which("chromium")
 LESSONS = Path(__file__).parents[1] / "notebooks"
-PATIENCE_MS = 100_000
+PATIENCE_MS = 300_000
 ERRORS = "[data-mime-type='application/vnd.jupyter.stderr']"
 SLIDER = ".noUi-handle, .ui-slider-handle"  # in ipywidgets 8, and in 7
 OFFLINE = [

@@ -45,6 +45,15 @@ def test_the_solution_passes_and_no_answer_does_not(exercise):
     assert not exercise.check(lambda *_, **__: None).passed
 
 
+def test_every_exercise_carries_a_likely_mistake():
+    assert [name(exercise) for exercise in EXERCISES if not exercise.mistakes] == []
+
+
+@every_notebook
+def test_every_lesson_has_an_exercise_on_speed(path):
+    assert any(".race(" in "".join(cell["source"]) for cell in cells(path, "code"))
+
+
 @pytest.mark.parametrize(("exercise", "mistake"), MISTAKES)
 def test_a_likely_mistake_is_refused_with_a_case_and_its_hint(exercise, mistake):
     verdict = exercise.check(mistake)
