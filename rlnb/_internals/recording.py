@@ -47,7 +47,7 @@ set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
 bump_versions = _C._increment_version
 foreach_copy_ = torch._foreach_copy_
-storage_id = _C._storage_id
+storage_id = _C._storage_id  # type: ignore[attr-defined]
 
 EDIT_COUNTER = Tensor._version
 edits_of = attrgetter("_version")

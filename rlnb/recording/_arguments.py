@@ -1,10 +1,11 @@
 """A call's arguments, taken apart into tensors and a `form` that holds everything else."""
 
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,17 +15,24 @@ from torch import Tensor, nn
 from rlnb._internals.containers import batch_size_of, device_of, entries_of, is_locked, names_of
 from rlnb._internals.recording import bookkeeping_of, torch_settings
 
+Answer = TypeVar("Answer")
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, np.generic)
 _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)
 
 
-@cache
+def cached_by_type(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """`functools.cache`, in a form in which mypy accepts a type as the argument."""
+    return cache(function)
+
+
+@cached_by_type
 def is_plain(kind: type) -> bool:
     """Whether the values of this type cannot change, and equal ones serve equally well."""
     return issubclass(kind, _PLAIN + _PLAIN_IN_TORCH)
 
 
-@cache
+@cached_by_type
 def is_record(kind: type) -> bool:
     """Whether this type is data in attributes: a dataclass, a tensorclass or a lazy stack."""
     is_data = is_dataclass(kind) or kind is SimpleNamespace or is_tensor_collection(kind)

@@ -249,7 +249,7 @@ class Captured:
         for name in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, name, None)
         if found is self:  # it has taken the function's name, and so is found by that name
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return _blank, (), (self.function, self.compile, self.warn)
 
     def __setstate__(self, state: tuple[Any, bool, bool]) -> None:

@@ -100,7 +100,8 @@ class Changes:
         values = [f.value if type(f) is Entry else getattr(f, "items", ()) for f in facts]
         loose = _tensor_ids([entry.value for entry in carried + unguarded]) - _tensor_ids(values)
         lasting = [w for key, w in reach.weights.items() if key not in loose]
-        for fact in (*lasting, *reach.probes.values(), *reach.random_sources):
+        unchanged: list[Fact] = [*lasting, *reach.probes.values(), *reach.random_sources]
+        for fact in unchanged:
             if not fact.holds():
                 raise _changed(fact, is_random=fact in reach.random_sources)
         # What the call itself edits is derived anew each time, and that is on the tape.

@@ -133,7 +133,7 @@ class RecipeWriter:
         if kind is TensorDict or kind is dict or is_record(kind):
             entries = _contents(value)
             make = _tensordict if kind is TensorDict else _dict if kind is dict else _record
-            frame = frame_of(value) if kind is TensorDict else kind
+            frame: Any = frame_of(value) if kind is TensorDict else kind
             return self._made(partial(make, frame, tuple(entries)), entries.values())
         raise Unrecordable(
             f"It returns or stores a new {kind.__name__}, which a replay cannot make.",
@@ -145,7 +145,7 @@ class RecipeWriter:
 
     def edits(self) -> list[Recipe]:
         """Recipes that do to the arguments' containers what the call has done."""
-        edits = []
+        edits: list[Recipe] = []
         for container, (before, frame) in zip(
             self._arguments.containers, self._before, strict=True
         ):

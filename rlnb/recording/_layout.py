@@ -25,7 +25,7 @@ class Layout:
         uses = [{view.block for view in step.operands} | step.writes for step in program]
         last_use = {block: position for position, blocks in enumerate(uses) for block in blocks}
         self._owners: dict[Block, Block] = {}  # the first block to use each piece of memory
-        free = defaultdict(list)
+        free: dict[Any, list[Block]] = defaultdict(list)
         for position, blocks in enumerate(uses):
             reusable = [b for b in blocks if b.is_temporary and b not in lasting]
             for block in reusable:

@@ -58,7 +58,7 @@ class LiveSteps:
         given += [*variables.get("args", ()), *variables.get("kwargs", ())] if not given else []
         if not given or not isinstance(given[0], _STEPPERS):
             return None
-        owner, method = given[0], type(given[0]).step  # type: ignore[attr-defined]
+        owner, method = given[0], type(given[0]).step
         if getattr(method, "__code__", None) is not code or any(x is not None for x in given[1:]):
             return None
         if type(owner) is SoftUpdate or (isinstance(owner, Optimizer) and self._is_steady(owner)):

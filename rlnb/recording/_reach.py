@@ -30,7 +30,7 @@ import numpy as np
 from torch import Tensor
 
 from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of, edits_of
-from rlnb.recording._arguments import is_plain
+from rlnb.recording._arguments import cached_by_type, is_plain
 from rlnb.recording._facts import MISSING, Attribute, Contents, Entry, Item, Origin, Probe, Weight
 from rlnb.recording._reading import ANYONE, EVERYONE, Reader, reader_of
 from rlnb.recording._refusal import Unrecordable, is_library
@@ -39,7 +39,7 @@ _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
 _CACHE = type(cache(id))
 # Written in C, so that only the garbage collector can list what they hold.
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(partial, MethodType, BuiltinFunctionType, property, staticmethod, classmethod),
     *(MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), _CACHE),
 )
@@ -321,12 +321,12 @@ def _is_a_setting(name: str, value: Any) -> bool:
     return is_theirs and not isinstance(value, _CODE)
 
 
-@cache
+@cached_by_type
 def _users_classes(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if not is_library(base.__module__)]
 
 
-@cache
+@cached_by_type
 def _settings_of(kind: type) -> dict[str, type]:
     """The flags that its library bases define, such as a distribution's `_validate_args`."""
     return {
@@ -337,7 +337,7 @@ def _settings_of(kind: type) -> dict[str, type]:
     }
 
 
-@cache
+@cached_by_type
 def _slots_of(kind: type) -> frozenset[str]:
     """The attributes that are stored outside `__dict__`."""
     return frozenset(

@@ -45,7 +45,7 @@ def _reader_of(code: CodeType, file: str, in_library: bool) -> Reader:
         return Reader(names, code.co_names, reads_any_attribute=by_any_name)
 
     # `co_names` mixes the attribute in `optimizer.step` with a notebook's loop variable `step`.
-    global_names, imports, lines = {}, [], dict[str, Line]()
+    global_names, imports, lines = dict[str, None](), [], dict[str, Line]()
     starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
         number = starts.get(instruction.offset) or number

@@ -85,7 +85,9 @@ class Recording:
             later = {
                 b for s in self.program[position + 1 :] if isinstance(s, Step) for b in s.reads
             }
-            step.lent = {e: r.view for e, r in held.items() if _is_in(r, later)}
+            step.lent = {
+                e: r.view for e, r in held.items() if isinstance(r, Computed) and _is_in(r, later)
+            }
 
     def _check_origins(self, watcher: Watcher, blocks: set[Block]) -> None:
         """No guard would notice if something that the walk did not find were replaced."""
@@ -124,12 +126,8 @@ class Recording:
                 )
 
 
-def _is_in(recipe: Recipe, blocks: set[Block]) -> bool:
-    return (
-        isinstance(recipe, Computed)
-        and recipe.view.block.is_temporary
-        and recipe.view.block in blocks
-    )
+def _is_in(recipe: Computed, blocks: set[Block]) -> bool:
+    return recipe.view.block.is_temporary and recipe.view.block in blocks
 
 
 def _is_unchanged(held: Recipe, recipe: Recipe, written: set[Block]) -> bool:

@@ -92,6 +92,7 @@ class Watcher:
             stack.enter_context(DirectReads(partial(self._attempt, self._note_read), note_edits))
             refuse = partial(self._attempt, _raise)
             stack.enter_context(WaryRecorder(partial(self._attempt, self._note_kernel), refuse))
+            stack.callback(self._frames.clear)  # a frame holds every caller's variables
             try:
                 sys.setprofile(self._on_event)
                 yield
@@ -99,6 +100,7 @@ class Watcher:
                     self.refusal = Unrecordable("It sets a profiler.", "Profile from outside it.")
             finally:
                 sys.setprofile(None if isinstance(profiler, cProfile.Profile) else profiler)
+                self._ignored = None
                 if isinstance(profiler, cProfile.Profile):
                     profiler.enable()
 

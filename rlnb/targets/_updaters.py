@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from numbers import Real
 from typing import Any
 
@@ -16,12 +17,23 @@ from rlnb.targets._pairs import Pairing, pair_loss, pair_modules, target_holders
 from rlnb.targets._plan import Plan
 from rlnb.targets._precision import float32_copy, is_narrow
 from rlnb.targets._traced import Traced, can_trace
+from rlnb.versions import untried
 
 
 class Updater(TargetNetUpdater):
     """What the two updaters share. TorchRL's class is a base only because its trainers check."""
 
     _plan: Plan | None = None
+
+    def __new__(cls, loss_module: Any = None, *, sync: bool = True, **options: Any) -> Any:
+        """An untried TorchRL may keep its targets in another way, so its own updater is used."""
+        if loss_module is None or not untried() or cls not in (SoftUpdate, HardUpdate):
+            return super().__new__(cls)
+        saved = None if sync else deepcopy(loss_module.state_dict())
+        updater = getattr(objectives, cls.__name__)(loss_module, **options)
+        if saved is not None:
+            loss_module.load_state_dict(saved)
+        return updater
 
     def __init__(
         self, loss_module: Any, source: nn.Module | None, target: nn.Module | None, sync: bool

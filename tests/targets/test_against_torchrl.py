@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torchrl import objectives
+from torchrl.modules import QValueActor
 from torchrl.modules.models.tdmpc2 import TdMpc2QEnsemble
 from torchrl.trainers.trainers import TargetNetUpdaterHook
 
@@ -181,3 +182,14 @@ def test_the_rate_can_be_scheduled(attribute, value):
     setattr(updater, attribute, value)
     assert repr(updater) == "SoftUpdate(tau=0.25)"
     assert_follows(updater, **pair)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_on_an_untried_torchrl_its_own_updater_runs(sync, monkeypatch):
+    monkeypatch.setattr("rlnb.versions._UNTRIED", "torchrl 9")
+    actor = QValueActor(torch.nn.Linear(2, 2), in_keys=["observation"], action_space="one_hot")
+    loss = objectives.DQNLoss(actor, action_space="one_hot")
+    next(loss.parameters()).data.add_(1)
+    updater = rlnb.SoftUpdate(loss, tau=0.5, sync=sync)
+    assert type(updater) is objectives.SoftUpdate
+    assert (loss.target_value_network_params == loss.value_network_params).all() == sync
