@@ -1,6 +1,6 @@
 """Fast, readable versions of the techniques that TorchRL training loops spend their time in."""
 
-from rlnb.advantages import *  # noqa: F403
+from rlnb.advantages import GAE
 from rlnb.batching import loop_map, vmap
 from rlnb.explaining import explain
 from rlnb.lab import Candidate, Comparison, Sweep, compare, explore, sweep
@@ -24,16 +24,24 @@ from rlnb.losses import (
 )
 from rlnb.mdp import step_mdp
 from rlnb.recording import capture
-from rlnb.replay import *  # noqa: F403
-from rlnb.rollouts import *  # noqa: F403
-from rlnb.rollouts import collect, rollout, rollout_path
+from rlnb.replay import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    ReplayBuffer,
+    SliceSampler,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
+from rlnb.rollouts import Collector, collect, rollout, rollout_path
 from rlnb.specs import rand, sampler, to_categorical, to_numpy, to_one_hot
 from rlnb.subsequence import select_subsequence, subsequence_graph
 from rlnb.targets import HardUpdate, SoftUpdate
 
 __all__ = [
+    "GAE",
     "CQLLoss",
     "Candidate",
+    "Collector",
     "Comparison",
     "CrossQLoss",
     "DQNLoss",
@@ -42,13 +50,19 @@ __all__ = [
     "FQLLoss",
     "HardUpdate",
     "IQLLoss",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
     "REDQLoss",
+    "ReplayBuffer",
     "SACLoss",
+    "SliceSampler",
     "SoftUpdate",
     "Sweep",
     "TD3BCLoss",
     "TD3Loss",
     "TQCLoss",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
     "TransitiveQLoss",
     "capture",
     "collect",

@@ -136,9 +136,9 @@ def put(data: TensorDictBase, key: NestedKey, value: Any) -> TensorDictBase:
     return data.set(key, value)
 
 
-def draws_last(actor: TensorDictModuleBase) -> bool:
-    """Whether the last member of a probabilistic sequence draws a sample, and no other does."""
-    return actor._requires_sample and not actor.return_composite
+def draws_sample(sequence: TensorDictModuleBase) -> bool:
+    """False for a probabilistic sequence whose last member scores a sample made before it."""
+    return sequence.__dict__.get("_requires_sample", True)
 
 
 def draws_plainly(sampler: TensorDictModuleBase) -> bool:

@@ -23,11 +23,6 @@ def declares_keys(wrapped: WrapModule) -> bool:
     return "_in_keys" in wrapped.__dict__ and "_out_keys" in wrapped.__dict__
 
 
-def draws_sample(sequence: TensorDictSequential) -> bool:
-    """False for a probabilistic sequence whose last member scores a sample made before it."""
-    return sequence.__dict__.get("_requires_sample", True)
-
-
 def copy_without_members(sequence: TensorDictSequential, kind: type[Kind]) -> Kind:
     """An instance of ``kind`` with the options, attributes and hooks of ``sequence``."""
     result = object.__new__(kind)

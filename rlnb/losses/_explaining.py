@@ -7,7 +7,7 @@ from torchrl.objectives import LossModule
 
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.losses._loss import NonFunctionalLoss
-from rlnb.losses._update import GeneralPath
+from rlnb.losses._update import GeneralPath, require
 from rlnb.networks import lower, reasons_of
 from rlnb.versions import untried
 
@@ -82,10 +82,8 @@ def _explain_loss(loss: Any, batch: TensorDictBase | None = None) -> Explanation
     if batch is not None and not hasattr(batch, "batch_size"):
         raise TypeError(f"A loss's example is a batch in a TensorDict, not a {_text(batch)}.")
     try:
-        if not isinstance(loss, NonFunctionalLoss):
-            raise GeneralPath("unconverted", loss)
-        if loss.fast_path is None:
-            raise GeneralPath("no formulas", loss)
+        require(isinstance(loss, NonFunctionalLoss), "unconverted", loss)
+        require(loss.fast_path is not None, "no formulas", loss)
         update = loss.fast_path(loss)
         programs, refusals = (update if batch is None else update.read(batch)).programs, []
     except GeneralPath as refusal:

@@ -15,7 +15,7 @@ from rlnb._internals.containers import find
 from rlnb._internals.modules import children_of, has_hooks, members_of
 from rlnb.networks._rules import KINDS, RULES, SAMPLERS, core_of, fusable
 from rlnb.networks._running import Weights, members, run, run_ensemble
-from rlnb.networks._weights import guard_backward, lent, weights_for
+from rlnb.networks._weights import collect_weights, guard_backward, lent
 from rlnb.versions import untried
 
 
@@ -87,7 +87,7 @@ class Program:
 
     def weights(self, params: TensorDictBase) -> Weights:
         """Pairs each layer with its tensors in `params`, which mirrors the module."""
-        return weights_for(self.owner, params)
+        return collect_weights(self.owner, params, {})
 
     def only(self, *keys: NestedKey) -> "Program":
         """Without the steps that `keys` do not need. One that draws or may have effects stays."""
@@ -195,7 +195,8 @@ def steps_of(module: Any) -> list[Step]:
     if kind in ("sequence", "actor") and private.runs_every_member(module):
         inner, exploration = list(members_of(module).values()), vars(module).get("exploration")
         if kind == "actor":
-            if type(inner[-1]) not in SAMPLERS or not private.draws_last(module):
+            only_last_draws = private.draws_sample(module) and not module.return_composite
+            if type(inner[-1]) not in SAMPLERS or not only_last_draws:
                 return [Step(module).blocked_by(module, "options")]
             exploration = inner[-1].default_interaction_type
         steps = [step for member in inner for step in steps_of(member)]

@@ -18,23 +18,18 @@ from rlnb._internals.modules import children_of, tree_entries
 from rlnb.networks._running import Weights
 
 
-def weights_for(module: nn.Module, params: TensorDictBase) -> Weights:
-    """Pairs each layer of ``module`` with its tensors in ``params``, which mirrors the module."""
-    weights: Weights = {}
-    _collect(module, params, weights)
-    return weights
-
-
-def _collect(module: nn.Module, params: TensorDictBase, weights: Weights) -> None:
+def collect_weights(module: nn.Module, params: TensorDictBase, weights: Weights) -> Weights:
+    """Adds to ``weights`` each layer's tensors in ``params``, which mirrors ``module``."""
     own = {}
     for name, value in tree_entries(params):
         child = None if isinstance(value, Tensor) else children_of(module).get(name)
         if child is None or type(child) is TensorDictParams:
             own[name] = value
         else:
-            _collect(child, value, weights)
+            collect_weights(child, value, weights)
     if own and module not in weights:  # a layer used twice keeps its first set, as in TorchRL
         weights[module] = own
+    return weights
 
 
 def detached(weights: Weights) -> Weights:

@@ -14,7 +14,7 @@ from torchrl.data import Composite
 from torchrl.modules import SafeModule
 
 from rlnb._internals import subsequence as private
-from rlnb._internals.modules import hides_outputs, members_of
+from rlnb._internals.modules import draws_sample, hides_outputs, members_of
 from rlnb.subsequence._keys import key_set, outer_keys, real_keys
 from rlnb.subsequence._sequences import (
     NetworkSubsequence,
@@ -121,7 +121,7 @@ def _complete_actor(
     was_composite = runs_as_actor(parent) and parent.return_composite
     same_last = last == next(reversed(members_of(parent)))
     composite = was_composite or not isinstance(members[last], _SAMPLERS)
-    draws = private.draws_sample(parent) or not same_last
+    draws = draws_sample(parent) or not same_last
     private.set_head(actor, head, composite=composite, draws=draws)
     if not draws:  # the last member reads the sample that it scores, without declaring it
         known = key_set([*actor.in_keys, *head.out_keys])

@@ -13,7 +13,7 @@ from torch import nn
 from torchrl.modules import ConsistentDropoutModule, GRUModule, LSTMModule
 
 from rlnb._internals import subsequence as private
-from rlnb._internals.modules import has_hooks, hides_outputs, members_of
+from rlnb._internals.modules import draws_sample, has_hooks, hides_outputs, members_of
 from rlnb.subsequence._keys import key_set, real_keys
 from rlnb.subsequence._sequences import is_standard, runs_as_actor
 
@@ -54,7 +54,7 @@ def _add_members(sequence: TensorDictSequential, place: Place, steps: list[Step]
     members = members_of(sequence)
     # A probabilistic sequence stores the option, but runs every member.
     tolerant = sequence.partial_tolerant and not runs_as_actor(sequence)
-    scorer = None if private.draws_sample(sequence) else next(reversed(members))
+    scorer = None if draws_sample(sequence) else next(reversed(members))
     for name, member in members.items():
         first = len(steps)
         if name != scorer and _can_enter(member):

@@ -54,7 +54,7 @@ def test_what_a_sequence_does():
 def test_what_a_sampler_does():
     plain = Sampler({"param": "y"}, ["action"])
     assert private.draws_plainly(plain)
-    assert private.draws_last(ProbabilisticTensorDictSequential(negate(), plain))
+    assert private.draws_sample(ProbabilisticTensorDictSequential(negate(), plain))
     assert not private.draws_plainly(Sampler({"param": "y"}, ["action"], num_samples=2))
     torch.distributions.Distribution.set_default_validate_args(True)
     try:

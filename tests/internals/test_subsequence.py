@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictSequential as Seq
 from torch import nn
 
 from rlnb._internals import subsequence as private
-from rlnb._internals.modules import hides_outputs
+from rlnb._internals.modules import draws_sample, hides_outputs
 
 
 def negate(reads="x", writes="y", **options):
@@ -42,6 +42,6 @@ def test_a_rebuilt_actor_has_the_attributes_of_a_constructed_one():
         k: repr(v) for k, v in vars(actor).items()
     }
     assert private.DRAWS_ARGUMENT in inspect.signature(actor.forward).parameters
-    assert private.draws_sample(actor)
+    assert draws_sample(actor)
     scoring = ProbabilisticTensorDictSequential(negate("x", "action"), *members)
-    assert not private.draws_sample(scoring)
+    assert not draws_sample(scoring)

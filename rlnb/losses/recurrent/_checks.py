@@ -1,7 +1,5 @@
 """Tell a batch of sequences from shuffled transitions, and from slices that are not marked."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import lru_cache
 

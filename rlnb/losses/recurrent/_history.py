@@ -1,7 +1,5 @@
 """Running a lowered network over the sequences of one batch, each step with its true history."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Run an LSTM or a GRU on PyTorch's fused kernel, over a batch in which episodes reset."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """What each recurrent module of a network reads, and which modules feed it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

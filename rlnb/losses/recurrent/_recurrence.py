@@ -1,7 +1,5 @@
 """The recurrent modules of one loss, and what each batch asks of them."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
