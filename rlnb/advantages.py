@@ -6,7 +6,7 @@ An advantage is a discounted sum of TD errors that stops where the episode does:
     A[t] = δ[t] + γλ·A[t + 1]                  without A[t + 1] if it ended at t, for any reason
 """
 
-from functools import wraps
+from functools import update_wrapper
 from typing import Any
 
 import torch
@@ -113,11 +113,12 @@ class GAE(torchrl_value.GAE):
     if not untried():  # another release may call its recursion in another way
         forward, value_estimate = gae_methods_with(_as_loop, _as_vectorized)
 
-    @wraps(torchrl_value.GAE.__init__, assigned=())  # so that help() lists TorchRL's arguments
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         if self.value_network is not None:
             non_functional(self)
+
+    update_wrapper(__init__, torchrl_value.GAE.__init__, assigned=())  # help() lists its arguments
 
 
 @explain.register(torchrl_value.GAE)

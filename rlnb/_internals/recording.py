@@ -17,9 +17,7 @@ __all__ = [
     "InferenceMode",
     "bookkeeping_of",
     "bump_versions",
-    "edits_of",
     "find_cpp_compiler",
-    "foreach_copy_",
     "generator_id",
     "gradient_settings",
     "has_spent_graph",
@@ -46,11 +44,9 @@ InferenceMode = _C._InferenceMode
 set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
 bump_versions = _C._increment_version
-foreach_copy_ = torch._foreach_copy_
 storage_id = _C._storage_id  # type: ignore[attr-defined]
 
 EDIT_COUNTER = Tensor._version
-edits_of = attrgetter("_version")
 
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_settings = attrgetter("requires_grad", *HOOK_ATTRIBUTES)

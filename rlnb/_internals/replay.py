@@ -34,7 +34,6 @@ __all__ = [
     "stored_in",
     "transform_sample",
     "tree_map",
-    "version_of",
     "without_extension_warning",
     "writers_of",
 ]
@@ -123,11 +122,6 @@ def newest_row_of(storage: Any) -> int | None:
 def revision_of(storage: Any) -> int:
     """A count of the storage's changes, which every process that shares it sees."""
     return storage._mutation_revision
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of the in-place changes to a tensor and its views. Inference mode keeps none."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def writers_of(storage: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """The private parts of TorchRL's envs, transforms and modules that the stepping engine reaches."""
 
-import math
 import os
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -55,14 +54,6 @@ def overridden(instance: object, base: type, names: Iterable[str]) -> str | None
         if name in own or getattr(kind, name) != getattr(base, name):
             return name
     return None
-
-
-def version_of(tensor: torch.Tensor) -> float:
-    """How often torch has written to ``tensor``, or NaN, which equals nothing, if unknown."""
-    try:
-        return tensor._version
-    except RuntimeError:  # it was made in inference mode
-        return math.nan
 
 
 # For `map` over the rows of a record, which then runs no Python.

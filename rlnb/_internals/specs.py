@@ -7,7 +7,6 @@ from torch import Tensor
 __all__ = [
     "choices_of",
     "dim_names_of",
-    "edit_count",
     "members_of",
     "specs_of",
     "stored_bounds",
@@ -21,14 +20,6 @@ def stored_bounds(spec: Any) -> tuple[Tensor, Tensor]:
     """
     space = spec.space
     return space._low, space._high
-
-
-def edit_count(tensor: Tensor) -> int:
-    """A number that grows with every in-place operation on ``tensor``."""
-    try:
-        return tensor._version
-    except RuntimeError:  # tensors made in inference mode keep no count
-        return 0
 
 
 def specs_of(composite: Any) -> dict[str, Any]:

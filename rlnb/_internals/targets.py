@@ -10,14 +10,12 @@ from torch import nn
 __all__ = [
     "TORCHRL_STEP_HOOK",
     "fill_lazy_targets",
-    "foreach_copy_",
     "foreach_lerp",
     "foreach_lerp_",
     "mark_updated",
     "registries_of",
 ]
 
-foreach_copy_ = torch._foreach_copy_
 foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
 

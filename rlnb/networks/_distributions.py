@@ -17,7 +17,7 @@ from torchrl.modules import OneHotCategorical, TanhNormal
 from torchrl.modules.distributions import utils as distribution_utils
 
 from rlnb._internals.modules import validates_arguments
-from rlnb._internals.specs import edit_count
+from rlnb._internals.tensors import edit_count
 
 _OPTIONS = {"low", "high", "tanh_loc", "upscale", "event_dims", "safe_tanh"}
 _LOG_CONSTANT = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)

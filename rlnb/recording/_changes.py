@@ -26,7 +26,6 @@ def changes_python_state(origin: Origin) -> Unrecordable:
 class Changes:
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
-        self._found: dict[tuple[int, Any], Entry] = {}  # changed, but not reached by a name
         self._owned: dict[int, LiveCall] = {}  # the dicts and lists of the live calls
         self._volatile: dict[Entry, LiveCall] = {}  # what a live call was seen to change
 
@@ -39,19 +38,20 @@ class Changes:
             if isinstance(each.container, dict) and not each.holds():
                 before = dict(zip(each.keys, each.items, strict=True))
                 self._compare(each.container, before, each.origin.at)
-        entries = (*reach.entries.values(), *self._found.values())
+        entries = reach.entries.values()
         return {e: e.place.get() for e in entries if not e.holds() and e not in self._volatile}
 
     def _compare(
         self, live: dict[Any, Any], before: dict[Any, Any], origin_of: Any, skipped: Any = ()
     ) -> None:
+        """Add an entry for each place that has changed, though no name led to it."""
         for key in [*before, *(key for key in live if key not in before)]:
             old, where = before.get(key, MISSING), (id(live), key)
-            is_known = where in self._reach.entries or where in self._found or key in skipped
+            is_known = where in self._reach.entries or key in skipped
             if not is_known and not same(old, dict.get(live, key, MISSING)):
                 readers = self._readers(live)
                 reader = next((r for r in readers if r.line_of(key)), ANYONE)
-                self._found[where] = Entry(Item(live, key), old, origin_of(key, reader))
+                self._reach.entries[where] = Entry(Item(live, key), old, origin_of(key, reader))
 
     def after_live_call(self, call: LiveCall, before: dict[Entry, Any]) -> None:
         for container in state_of(call.owner)[0]:
@@ -68,7 +68,7 @@ class Changes:
         `stored` are the places that the function writes to.
         """
         reach, facts = self._reach, list[Fact]()
-        entries = reach.entries | self._found
+        entries = dict(reach.entries)
         opened = {id(entry.place.owner) for entry in stored} | self._owned.keys()
         for each in reach.contents.values():
             if isinstance(each.container, dict) and id(each.container) in opened and each.keys:

@@ -29,7 +29,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of, edits_of
+from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of
+from rlnb._internals.tensors import edit_count
 from rlnb.recording._arguments import cached_by_type, is_plain
 from rlnb.recording._facts import MISSING, Attribute, Contents, Entry, Item, Origin, Probe, Weight
 from rlnb.recording._reading import ANYONE, EVERYONE, Reader, reader_of
@@ -127,7 +128,7 @@ class Reach:
     def note_edit_count(self, tensor: Tensor) -> None:
         """Code that asks how often a tensor was edited keeps something that it derived from it."""
         if id(tensor) in self.old and not tensor.is_inference():
-            origin, read = self.old[id(tensor)][1], partial(edits_of, tensor)
+            origin, read = self.old[id(tensor)][1], partial(edit_count, tensor)
             self.edit_counts.setdefault(id(tensor), Probe(read, read(), origin))
 
     def cached_tensors(self) -> list[Tensor]:

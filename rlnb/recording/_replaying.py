@@ -11,9 +11,9 @@ from torch import Tensor
 from rlnb._internals.recording import (
     InferenceMode,
     bump_versions,
-    foreach_copy_,
     without_autocast,
 )
+from rlnb._internals.tensors import foreach_copy_
 from rlnb.recording._arguments import Arguments, layout_of
 from rlnb.recording._binding import Diverged, bind
 from rlnb.recording._delivery import Delivery

@@ -104,10 +104,12 @@ def check_c_call(function: Any, by_library: bool) -> None:
         is_harmless = (home in _HARMLESS and name not in _NOT_HARMLESS) or name == "fspath"
         is_harmless |= home == "multiprocessing" and getattr(owner, "maxvalue", 0) == 1  # a lock
     if not is_harmless:
-        raise Unrecordable(
-            f"It calls `{function.__qualname__}`, which a replay would leave out.",
-            "Move that call out of the function.",
-        )
+        raise left_out(function.__qualname__)
+
+
+def left_out(name: str) -> Unrecordable:
+    cause = f"It calls `{name}`, which a replay would leave out."
+    return Unrecordable(cause, "Move that call out of the function.")
 
 
 def _home_of(function: Any) -> str:

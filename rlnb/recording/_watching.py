@@ -29,7 +29,7 @@ from rlnb.recording._reading import ANYONE, reader_of
 from rlnb.recording._refusal import Line, Unrecordable, is_library
 from rlnb.recording._steps import Stack, Step
 from rlnb.recording._tape import Kernel
-from rlnb.recording._unseen import DirectReads, WaryRecorder, check_c_call
+from rlnb.recording._unseen import DirectReads, WaryRecorder, check_c_call, left_out
 
 aten = torch.ops.aten
 _watching = threading.local()
@@ -219,6 +219,8 @@ class Watcher:
                 "It calls code from torch.compile, whose kernels cannot be recorded.",
                 "Leave torch.compile out, and use rlnb.capture(..., compile=True).",
             )
+        if module == "torch.random" and code.co_name != "initial_seed":
+            raise left_out(f"torch.{code.co_name}")
         if module.startswith((*PASSES_THROUGH, __package__)):
             return
         live = self._live_steps.starting_in(frame, self._line())

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlnb._internals.replay import newest_row_of, revision_of, version_of, writers_of
+from rlnb._internals.replay import newest_row_of, revision_of, writers_of
+from rlnb._internals.tensors import edit_count
 from rlnb.replay._arrays import to_numpy
 from rlnb.replay._paths import WRITERS
 from rlnb.replay._rows import view
@@ -27,7 +28,7 @@ class Ring:
         self.now = len(storage) // self.lanes
         if self.now == self.capacity and (newest := newest_row_of(storage)) is not None:
             self.now += newest + 1
-        self._stamp: list[int] | None = self._read_stamp()
+        self._stamp: list[float] | None = self._read_stamp()
 
     @property
     def oldest(self) -> int:
@@ -52,9 +53,9 @@ class Ring:
             values = torch.cat([values, view(column, slice(row + count - self.capacity))])
         return to_numpy(values).reshape(count, self.lanes)
 
-    def _read_stamp(self) -> list[int]:
+    def _read_stamp(self) -> list[float]:
         """Counts that change with every write: the storage's own, and torch's for each signal."""
-        return [revision_of(self.storage), *map(version_of, self.signals)]
+        return [revision_of(self.storage), *map(edit_count, self.signals)]
 
     def follow_write(self, index: Any) -> None:
         """Move time on, if the write to `index` is the only change and came next in the ring."""

@@ -14,7 +14,7 @@ from rlnb._internals.containers import (
     new_like,
     new_tensordict,
 )
-from rlnb._internals.targets import foreach_copy_
+from rlnb._internals.tensors import foreach_copy_
 
 TENSORS = (torch.Tensor, MemoryMappedTensor)
 view = torch.Tensor.__getitem__  # a MemoryMappedTensor's own indexing is far slower
@@ -50,7 +50,7 @@ def _pair_up(columns: dict, entries: dict, where: int | slice, places: list, val
         column: Any = columns.get(key)
         if type(column) in TENSORS and type(value) in TENSORS:
             place = view(column, where)
-            if place.dtype is not value.dtype or place.shape != value.shape:
+            if place.dtype is not value.dtype or not place.is_same_size(value):
                 return False
             if value.requires_grad or column.requires_grad:
                 return False  # one call for all would put every column into the graph

@@ -5,6 +5,7 @@ it was just given. A record that holds those tensors then shows the last state a
 each tensor is copied once, and nothing but the record ever sees the copy.
 """
 
+from math import nan
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlnb._internals.containers import entries_of, is_plain_stack, new_like, new_stack_like
-from rlnb._internals.rollouts import version_of
+from rlnb._internals.tensors import edit_count
 
 # id(original) -> (its copy, its count of writes when copied, the original).
+# An unknown count is NaN, which equals nothing, so such a tensor is copied again.
 # Holding the original keeps its id from being given to another object.
 Copies = dict[int, tuple[Any, float, Any]]
 
@@ -29,7 +31,7 @@ def save_inputs(data: Any, inputs: Copies, earlier: Copies) -> None:
         for key, value in entries_of(data).items():
             if type(value) is Tensor:
                 known = earlier.get(id(value))
-                if known is None or known[1] != version_of(value):
+                if known is None or known[1] != edit_count(value, nan):
                     known = value.clone(), 0, value
                 inputs[id(value)] = known
             elif key != "next":
@@ -54,7 +56,7 @@ def snapshot(data: Any, copies: Copies, outcomes: Copies) -> Any:
                 continue
             known = copies.get(id(value))
             if known is None:
-                known = copies[id(value)] = value.clone(), version_of(value), value
+                known = copies[id(value)] = value.clone(), edit_count(value, nan), value
             entries[key] = known[0]
         return new_like(data, entries)
     if is_plain_stack(data):
@@ -106,7 +108,7 @@ class Copier:
                     continue
                 blank = self.blanks[key] = flag.clone()
             if not self.is_watched and flag.dtype is torch.bool:
-                outcomes[id(flag)] = blank, version_of(flag), flag
+                outcomes[id(flag)] = blank, edit_count(flag, nan), flag
         row = snapshot(stepped, inputs, outcomes)
         self.outcomes = {} if self.is_watched else outcomes
         return row, ended

@@ -11,7 +11,7 @@ from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.modules import put
-from rlnb._internals.specs import stored_bounds
+from rlnb._internals.specs import specs_of, stored_bounds
 from rlnb.rollouts._paths import envs_in
 from rlnb.versions import untried
 
@@ -69,7 +69,8 @@ def _unmasked_policy(env: EnvBase) -> Policy:
         return env.rand_action
 
     def act(data: TensorDictBase) -> TensorDictBase:
-        for key, leaf in env.full_action_spec.items():  # read anew: a mask may have replaced it
+        # Read anew at each step, since a mask may have replaced it.
+        for key, leaf in specs_of(env.full_action_spec).items():
             put(data, key, _draw_from(leaf))
         return data
 

@@ -7,13 +7,14 @@ while all that it saw stays as it was.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from math import nan
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
 
 from rlnb._internals.containers import copy_containers, entries_of
-from rlnb._internals.rollouts import version_of
+from rlnb._internals.tensors import edit_count
 from rlnb.explaining import Reason
 from rlnb.rollouts._copies import deep_copy
 from rlnb.rollouts._engine import Engine
@@ -36,7 +37,7 @@ def _act(policy: Policy, data: TensorDictBase) -> Any:
 
 
 def _versions(data: TensorDictBase) -> dict[Any, float]:
-    return {path: version_of(value) for path, value in leaves(data).items() if is_plain(value)}
+    return {path: edit_count(value, nan) for path, value in leaves(data).items() if is_plain(value)}
 
 
 class RecordedPolicy:

@@ -14,7 +14,8 @@ from torchrl.data.tensor_specs import (
     UnboundedDiscrete,
 )
 
-from rlnb._internals.specs import edit_count, stored_bounds
+from rlnb._internals.specs import stored_bounds
+from rlnb._internals.tensors import edit_count
 from rlnb.specs._errors import SpecError
 from rlnb.specs._noise import below, normal, uniform
 from rlnb.specs._plan import COMMON_DTYPES, DrawPlan, Generator, Shape, concrete, plans

@@ -7,7 +7,8 @@ from operator import is_
 import torch
 from torch import Tensor
 
-from rlnb._internals.targets import foreach_copy_, foreach_lerp_
+from rlnb._internals.targets import foreach_lerp_
+from rlnb._internals.tensors import foreach_copy_
 from rlnb.targets._pairs import Pair, Pairing, distinct, has_address, is_lazy
 from rlnb.targets._precision import average_narrow, is_narrow
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from rlnb._internals.targets import foreach_copy_, foreach_lerp
+from rlnb._internals.targets import foreach_lerp
+from rlnb._internals.tensors import foreach_copy_
 from rlnb.targets._pairs import Pair
 from rlnb.targets._plan import is_plain
 

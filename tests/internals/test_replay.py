@@ -44,14 +44,6 @@ def test_recording_a_write_leaves_the_state_that_torchrl_leaves():
     assert (state(ours.storage), state(ours.writer)) == (state(stock.storage), state(stock.writer))
 
 
-def test_a_view_shares_the_version_of_its_tensor():
-    tensor = torch.zeros(4)
-    tensor[1:].add_(1)
-    assert replay.version_of(tensor) == 1
-    with torch.inference_mode():
-        assert replay.version_of(torch.zeros(1).add_(1)) == 0
-
-
 def test_only_the_extension_warning_is_held_back():
     def passes(message):
         return bool(logging.getLogger("torchrl").filter(logging.makeLogRecord({"msg": message})))

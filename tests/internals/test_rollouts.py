@@ -1,6 +1,5 @@
 """Pins each private name that the stepping engine relies on."""
 
-import math
 from functools import partial
 
 import gymnasium
@@ -37,15 +36,6 @@ def test_overridden():
     assert private.overridden(env, EnvBase, ["step"]) is None
     env.step = print
     assert private.overridden(env, EnvBase, ["step"]) == "step"
-
-
-def test_version_of():
-    tensor = torch.zeros(2)
-    before = private.version_of(tensor)
-    tensor[0] = 1
-    assert private.version_of(tensor) > before
-    with torch.inference_mode():
-        assert math.isnan(private.version_of(torch.zeros(2)))
 
 
 def test_an_envs_own_methods():

@@ -14,15 +14,6 @@ def test_stored_bounds_are_the_live_tensors_and_broadcast_to_the_public_ones():
     assert torch.equal(high.expand(4, 2), batched.high)
 
 
-def test_edit_count_grows_with_edits_through_views():
-    tensor = torch.zeros(2)
-    before = specs.edit_count(tensor)
-    tensor[0] = 1
-    assert specs.edit_count(tensor) > before
-    with torch.inference_mode():
-        assert specs.edit_count(torch.zeros(2)) == 0
-
-
 def test_a_composites_entries_and_names():
     leaf = Categorical(2, (3,))
     spec = Composite(a=leaf, b=None, shape=(3,))

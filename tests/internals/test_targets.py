@@ -7,6 +7,7 @@ from torch import nn
 from torchrl import objectives
 
 from rlnb._internals import targets as internals
+from rlnb._internals.tensors import foreach_copy_
 from rlnb._internals.modules import children_of
 from tests.targets.builders import dqn
 
@@ -16,7 +17,7 @@ def test_foreach_calls():
     internals.foreach_lerp_(targets, [torch.ones(1), torch.ones(2)], 0.25)
     assert torch.cat(targets).tolist() == [0.25] * 3
     assert internals.foreach_lerp(targets, targets, 0.5)[0] is not targets[0]
-    internals.foreach_copy_(targets, [torch.ones(1), torch.ones(2)])
+    foreach_copy_(targets, [torch.ones(1), torch.ones(2)])
     assert torch.cat(targets).tolist() == [1] * 3
 
 

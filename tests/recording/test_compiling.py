@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._inductor import config as inductor_config
 
 import rlnb
 from rlnb.lessons.recording import captured_learner, make_batch
@@ -64,9 +65,11 @@ def test_a_view_is_made_again_without_as_strided(order, data):
         assert any(isinstance(each, slice) and each.step == 2 for each in index)
 
 
-def test_without_a_compiler(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
-    with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*leave compile out"):
+def test_without_a_compiler():
+    with (
+        inductor_config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*leave compile out"),
+    ):
         rlnb.capture(abs, compile=True)
 
 

@@ -346,7 +346,7 @@ def python_effects():
         "numpy": (lambda: np.random.rand(), "numpy.random"),
         "numpy generator": (lambda: generator.normal(), "`generator`"),
         "random": (lambda: random.random(), "random"),
-        "seed": (lambda: torch.manual_seed(3).initial_seed(), "which a replay would leave out"),
+        "seed": (lambda: torch.manual_seed(3).initial_seed(), "`torch.manual_seed`"),
         "clock": (lambda: time.time() > 0, "`time`"),
         "print": (lambda: print(end="") or 1, "`print`"),
     }

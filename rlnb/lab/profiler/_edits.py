@@ -102,7 +102,7 @@ class Sources:
         file, line = place
         for node in ast.walk(self._tree(file)):
             if isinstance(node, ast.FunctionDef):
-                first = min(part.lineno for part in [node, *node.decorator_list])
+                first = (node.decorator_list[0] if node.decorator_list else node).lineno
                 if first == line and not _makes_many_updates(node):
                     source = linecache.getline(file, node.lineno).strip()
                     edit = Edit(file, node.lineno, source, f"@rlnb.capture\n{source}")

@@ -1,6 +1,7 @@
 """Lesson 01, target updates."""
 
-from rlnb._internals.targets import foreach_copy_, foreach_lerp_
+from rlnb._internals.targets import foreach_lerp_
+from rlnb._internals.tensors import foreach_copy_
 from rlnb.lessons.targets._exercises import (
     EXERCISES,
     catching_up,

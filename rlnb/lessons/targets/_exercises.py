@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from rlnb import lab
-from rlnb._internals.targets import foreach_copy_, foreach_lerp_
+from rlnb._internals.targets import foreach_lerp_
+from rlnb._internals.tensors import foreach_copy_
 from rlnb.lessons.targets._workloads import TAU, naive_update
 from rlnb.targets import SoftUpdate
 
