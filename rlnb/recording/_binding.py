@@ -28,6 +28,14 @@ _FILL_OUT = {
     *("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
     *("linalg_vector_norm", "_softmax", "_log_softmax", "softplus", "softplus_backward"),
     *("_softmax_backward_data", "_log_softmax_backward_data", "threshold_backward"),
+    *("scatter", "scatter_add", "mse_loss_backward", "smooth_l1_loss_backward"),
+}
+# These allocate a tensor and fill it by another kernel, which is all that a replay has to call.
+_FILLED_BY = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), Tensor.zero_),
+    **dict.fromkeys(("rand", "rand_like"), Tensor.uniform_),
+    **dict.fromkeys(("randn", "randn_like"), Tensor.normal_),
+    "randint": Tensor.random_,
 }
 _ARITHMETIC = {"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "rsub"}
 
@@ -51,8 +59,10 @@ def bind(step: Step, tensor_of: Callable[[View], Tensor]) -> Call:
         return quickest(op, args, kwargs)
     if name in ("clone", "_to_copy"):
         return partial(result.copy_, args[0])
-    if name in ("zeros", "zeros_like", "new_zeros"):
-        return partial(result.zero_)
+    if name in _FILLED_BY:
+        bounds = (0, *args[:-1])[-2:] if name == "randint" else ()  # the lower one is optional
+        source = {"generator": kwargs["generator"]} if "generator" in kwargs else {}
+        return partial(_FILLED_BY[name], result, *bounds, **source)
     if name == "relu":  # these two have no quick `out=` of their own
         op, args = aten.clamp_min.default, (args[0], 0)
     elif op is aten.rsub.Tensor:

@@ -219,7 +219,7 @@ class Watcher:
                 "It calls code from torch.compile, whose kernels cannot be recorded.",
                 "Leave torch.compile out, and use rlnb.capture(..., compile=True).",
             )
-        if module == "torch.random" and code.co_name != "initial_seed":
+        if module == "torch.random" and code.co_name in ("manual_seed", "seed"):
             raise left_out(f"torch.{code.co_name}")
         if module.startswith((*PASSES_THROUGH, __package__)):
             return

@@ -302,3 +302,46 @@ def test_a_policy_in_either_mode_without_gradients(mode):
                 yield actor(TensorDict(observation=torch.randn(builders.OBS)))
 
     assert twins(script).replayed == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("size", [3, 20])  # from 16 numbers on, torch draws normals in another way
+def test_every_way_to_draw_gives_the_same_numbers(size, dtype):
+    def script(wrap):
+        own = torch.Generator().manual_seed(1)
+
+        @wrap
+        def draw(x):
+            return [
+                *(each(size, dtype=dtype) for each in (torch.rand, torch.randn)),
+                *(each(size, dtype=dtype, generator=own) for each in (torch.rand, torch.randn)),
+                *(each(x.t()) for each in (torch.rand_like, torch.randn_like, torch.zeros_like)),
+                torch.randint(7, (size,)),
+                torch.randint(-3, 7, (size, 2), dtype=dtype, generator=own),
+                torch.randint(2**40, (), generator=own),
+                torch.randint_like(x, 5),
+            ]
+
+        for _ in range(5):
+            yield draw(torch.ones(size, 2, dtype=dtype)), own.get_state()
+
+    assert twins(script).replayed == 3
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("distance", [nn.functional.mse_loss, nn.functional.smooth_l1_loss])
+def test_distances_and_their_gradients(distance, reduction):
+    def script(wrap):
+        weight = nn.Parameter(torch.randn(4, 6))
+
+        @wrap
+        def update(columns, target):
+            weight.grad = None
+            picked = weight.t().gather(1, columns) + weight.t().max(1, keepdim=True).values
+            distance(picked, target, reduction=reduction).sum().backward()
+
+        for _ in range(5):
+            update(torch.randint(4, (6, 2)), torch.randn(2, 6).t())
+            yield weight.grad
+
+    assert twins(script).replayed == 3
