@@ -79,6 +79,7 @@ _BOOKKEEPING_OF_OTHERS = _BOOKKEEPING - {"_cache", "_last_op"}
 PASSES_THROUGH = (
     "torch._compile",
     "torch._dynamo",
+    "torch._library.simple_registry",
     "torch._ops",
     "torch.autograd.profiler",
     "torch.overrides",

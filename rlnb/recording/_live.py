@@ -18,7 +18,7 @@ from torchrl.objectives.utils import SoftUpdate, TargetNetUpdater
 from rlnb._internals.recording import has_step_hooks
 from rlnb.recording._arguments import is_plain
 from rlnb.recording._memory import without_repeats
-from rlnb.recording._refusal import Line, is_library
+from rlnb.recording._refusal import is_library
 
 _STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
 
@@ -27,7 +27,6 @@ _STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
 class LiveCall:
     method: Callable[[Any], Any]
     owner: Any
-    line: Line | None
     grad_enabled: bool
     runs_user_code: bool = False
 
@@ -49,7 +48,7 @@ class LiveSteps:
         self._first_settings: dict[int, list[Any]] = {}
         self._scheduled: set[int] = set()
 
-    def starting_in(self, frame: FrameType, line: Line | None) -> LiveCall | None:
+    def starting_in(self, frame: FrameType) -> LiveCall | None:
         """The live call that `frame` is the start of, if it is one."""
         if frame.f_code.co_name not in ("step", "wrapper"):
             return None
@@ -63,7 +62,7 @@ class LiveSteps:
             return None
         if type(owner) is SoftUpdate or (isinstance(owner, Optimizer) and self._is_steady(owner)):
             return None
-        return LiveCall(method, owner, line, torch.is_grad_enabled())
+        return LiveCall(method, owner, torch.is_grad_enabled())
 
     def _is_steady(self, optimizer: Optimizer) -> bool:
         """Whether its step is a fused kernel, whose settings nobody has changed."""

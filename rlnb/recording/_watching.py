@@ -223,7 +223,7 @@ class Watcher:
             raise left_out(f"torch.{code.co_name}")
         if module.startswith((*PASSES_THROUGH, __package__)):
             return
-        live = self._live_steps.starting_in(frame, self._line())
+        live = self._live_steps.starting_in(frame)
         if live is None or isinstance(live.owner, torch.optim.Optimizer):  # for its hooks
             self._follow(frame)
         if live:
