@@ -85,6 +85,11 @@ class Program:
         if self.opaque and not self.needs_tensordict:
             self.needs_tensordict = _reads_a_group(steps)
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether every step is a known function of tensors, so that no module is called."""
+        return not (self.opaque or self.needs_tensordict)
+
     def weights(self, params: TensorDictBase) -> Weights:
         """Pairs each layer with its tensors in `params`, which mirrors the module."""
         return collect_weights(self.owner, params, {})
@@ -110,7 +115,7 @@ class Program:
     def __call__(self, weights: Weights, data: Any) -> Any:
         """The inputs and outputs by key. A layer that `weights` lacks uses its own tensors."""
         values = self._inputs(data)
-        if not (self.opaque or self.needs_tensordict):
+        if self.is_bare:
             return run(self.steps, weights, values)
         tensors = sum(type(value) is Tensor for value in values.values())
         with lent(weights) as borrowers:
@@ -129,7 +134,7 @@ class Program:
         Unless `data` is `shared`, it has a row for each member. With `loop`, dropout draws its
         masks member by member, as in TorchRL's loop; otherwise all at once, as under vmap.
         """
-        if not (self.opaque or self.needs_tensordict or (loop and not self.repeatable)):
+        if self.is_bare and (self.repeatable or not loop):
             values = self._inputs(data)
             for key, value in values.items() if shared else ():
                 values[key] = value.expand(size, *value.shape)

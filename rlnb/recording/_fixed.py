@@ -36,12 +36,14 @@ class Recorded:
             recording = Recording(watcher)
             end = recording.program[-1]
             assert isinstance(end, Handover)
-            if (
-                end.stores
-                or recording.inputs.used
-                or len(recording.program) > len(recording.steps) + 1
-            ):
-                raise Unrecordable("It stores a tensor or trains.", "Use rlnb.capture for that.")
+            for entry in end.stores:
+                raise Unrecordable(
+                    f"It assigns a new tensor to `{entry.origin.name.rpartition('.')[2]}`.",
+                    "Write into the old one, with copy_ or add_.",
+                    entry.origin.line,
+                )
+            if recording.inputs.used or len(recording.program) > len(recording.steps) + 1:
+                raise Unrecordable("It trains.", "Use rlnb.capture for that.")
             end.recipes = []
             self._tape = Tape(recording, 0, recording.program, watcher.memory_of_results())
         except Unrecordable as refusal:

@@ -92,7 +92,7 @@ class Runner:
         self.recorded_step: RecordedStep | None = None
         self.recorded_policy: RecordedPolicy | None = None
         call = self.engine.call_policy
-        self.is_bare = at_random or call is None or not call.program.opaque
+        self.is_bare = at_random or call is None or call.program.is_bare
         self.for_step = Patience(PAYBACK * BARE if self.is_bare and not self.capture else PAYBACK)
         self.for_policy = Patience(PAYBACK)
         self.refusals: list[Reason] = []

@@ -140,6 +140,22 @@ def test_a_policy_is_replayed_alone_if_the_env_cannot_be():
 
 
 @early
+@pytest.mark.parametrize("name", ["batch, lstm", "batch, gru", "cue recall"])
+def test_a_recurrent_policy_is_replayed_alone(name):
+    assert collect_both(ZOO[name]).facts["the policy is"] == "replayed"
+
+
+@early
+def test_an_env_that_assigns_its_state_is_told_the_line_and_the_cure():
+    explanation = collect_both(ZOO["cue recall"], capture=True)
+    (reason,) = explanation.reasons
+    assert "cue_recall.py:" in reason.where
+    assert "`time`" in reason.cause
+    assert "copy_" in reason.cure
+    assert explanation.facts["the policy is"] == "replayed"
+
+
+@early
 @pytest.mark.parametrize("hazard", [0.0, 0.2])
 def test_a_torch_env_is_replayed_on_request(hazard):
     make = with_policy(transformed(partial(Drift, 3, hazard=hazard), *bookkeeping), sac_policy)
