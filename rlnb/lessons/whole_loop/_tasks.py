@@ -25,7 +25,7 @@ from rlnb.lessons.networks import mlp, tanh_normal_actor
 
 EPSILON_END, EPSILON_FRAMES = 0.1, 3000
 FIRST_ALPHA = 0.3
-LAMBDA, CLIP, CRITIC_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT_NORM = 0.8, 0.2, 0.5, 0.01, 0.5
+LAMBDA, CLIP, CRITIC_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT_NORM = 0.95, 0.2, 0.5, 0.01, 0.5
 
 _TEST_SEED = 1000
 
@@ -187,7 +187,7 @@ SAC = Task(
 )
 
 SAC_256 = replace(
-    SAC, name="sac-256", title="SAC on Pendulum, 256×2", width=256, learning_rate=3e-3, frames=3000
+    SAC, name="sac-256", title="SAC on Pendulum, 256×2", width=256, learning_rate=1e-3, frames=3000
 )
 
 PPO = Task(
@@ -200,9 +200,9 @@ PPO = Task(
     short_frames=8 * 512,
     frames_per_batch=512,
     batch_size=64,
-    learning_rate=5e-4,
+    learning_rate=1e-3,
     tau=0.0,  # it has no target network
-    gamma=0.98,
+    gamma=0.99,
     updates_per_batch=10 * 512 // 64,  # ten epochs
 )
 
