@@ -22,6 +22,11 @@ from rlnb.losses.recurrent import Recurrence
 _LIBRARIES = {"rlnb", "torchrl", "tensordict", "torch", "abc", "builtins", "typing"}
 
 
+def is_network(thing: object) -> bool:
+    is_module = isinstance(thing, TensorDictModuleBase)
+    return is_module and not isinstance(thing, LossModule | ValueEstimatorBase)
+
+
 class NonFunctional(CastsAndLoads):
     """Mixed in ahead of a loss or estimator class. It adds no parameter and no buffer."""
 
@@ -53,12 +58,8 @@ class NonFunctional(CastsAndLoads):
 
     def networks(self: Any) -> dict[str, Any]:
         """By name, the networks that this object calls. Most are hidden from ``children()``."""
-        return {
-            name: module
-            for name, module in {**vars(self), **children_of(self)}.items()
-            if isinstance(module, TensorDictModuleBase)
-            and not isinstance(module, LossModule | ValueEstimatorBase)
-        }
+        attributes = {**vars(self), **children_of(self)}
+        return {name: module for name, module in attributes.items() if is_network(module)}
 
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
         """A context in which TorchRL's own code gets ``batch`` right."""

@@ -9,6 +9,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from rlnb._internals.containers import find
+from rlnb._internals.modules import children_of
+from rlnb.losses._base import is_network
 
 _SKIPPED = "_skipped"
 
@@ -38,7 +40,7 @@ def terminal_steps_mended(loss: Any, batch: TensorDictBase) -> Iterator[TensorDi
     if following is None or not is_usual or following.is_locked != locked:
         yield batch
         return
-    reads = [key for each in loss.networks().values() for key in getattr(each, "in_keys", ())]
+    reads = _keys_read(loss)
     changes, done = finite_where_terminated(following, reads, keys), keys.done
     before = {key: following.get(key) for key in changes}
     if getattr(loss, "skip_done_states", False) and done != _SKIPPED:
@@ -56,6 +58,14 @@ def terminal_steps_mended(loss: Any, batch: TensorDictBase) -> Iterator[TensorDi
             following.update(before)
             if _SKIPPED in changes:
                 following.pop(_SKIPPED, None)
+
+
+def _keys_read(loss: Any) -> list[NestedKey]:
+    """What the loss's networks read. Each is a child, or has its weights in one, NAME_params."""
+    # `loss.networks()` looks through `vars(loss)`, which torch 2.11 cannot compile.
+    names = [name.removesuffix("_params") for name in children_of(loss)]
+    modules = [getattr(loss, name, None) for name in names]
+    return [key for module in modules if is_network(module) for key in module.in_keys]
 
 
 def _without_a_future(following: TensorDictBase, reads: list[NestedKey], keys: Any) -> Tensor:

@@ -106,8 +106,8 @@ class Update:
         uncompiled = torch.compiler.disable(attempt)
 
         def on_batch(self: Any, tensordict: TensorDictBase) -> Any:
-            skips = torch.compiler.is_compiling() and bool(self.recurrence)
-            result = (uncompiled if skips else attempt)(self, tensordict)
+            run = uncompiled if torch.compiler.is_compiling() and self.recurrence else attempt
+            result = run(self, tensordict)
             return general(self, tensordict) if result is NotImplemented else result
 
         # tensordict's `dispatch` leaves this mark on a method that also takes keywords.

@@ -7,8 +7,8 @@ from torch import nn
 from torchrl import objectives
 
 from rlnb._internals import targets as internals
-from rlnb._internals.tensors import foreach_copy_
 from rlnb._internals.modules import children_of
+from rlnb._internals.tensors import foreach_copy_
 from tests.targets.builders import dqn
 
 

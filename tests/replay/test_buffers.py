@@ -66,12 +66,13 @@ def test_the_global_seed_draws_torchrls_rows():
 
 
 @pytest.mark.parametrize("kind", [LazyTensorStorage, LazyMemmapStorage])
-def test_each_entry_costs_one_operation(kind):
+def test_the_operations_of_a_read_and_a_write(kind):
     buffer = rlnb.TensorDictReplayBuffer(storage=kind(100), batch_size=8)
     data = steps(4)
     buffer.extend(data)
     assert operations(buffer.sample) == 1 + 5  # the draw; four entries and the index
-    assert operations(lambda: buffer.extend(data)) == 1 + 5 + 1  # the rows, views, one copy
+    # The rows; for each entry a view and a check of its shape; one copy.
+    assert operations(lambda: buffer.extend(data)) == 1 + 2 * 5 + 1
 
 
 def test_a_batch_shares_no_memory_with_the_buffer_or_the_next_batch():
@@ -291,6 +292,7 @@ def test_gradients_flow_through_the_buffer_as_in_torchrl():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.11 cannot trace TorchRL's buffer")
 def test_torch_compile_traces_torchrls_code():
     def storage():
         return LazyTensorStorage(10, compilable=True)

@@ -13,7 +13,7 @@ def draw_passes(weights: Sequence[Tensor], done: Tensor) -> Any:
     """For each pass of a scan, a square of how much the error of each step adds to each sum."""
     figure, panels = lab.figure(len(weights), width=9, height=2.7, sharey=True)
     for count, (panel, square) in enumerate(zip(panels, weights, strict=True)):
-        image = panel.imshow(square, cmap="Greens", vmin=0, vmax=1)
+        image = panel.imshow(square.numpy(), cmap="Greens", vmin=0, vmax=1)
         for (end,) in done[:-1].nonzero().tolist():
             panel.axvline(end + 0.5, color="#555", lw=0.8, ls=":")
             panel.axhline(end + 0.5, color="#555", lw=0.8, ls=":")
