@@ -64,7 +64,7 @@ def _keys_read(loss: Any) -> list[NestedKey]:
     """What the loss's networks read. Each is a child, or has its weights in one, NAME_params."""
     # `loss.networks()` looks through `vars(loss)`, which torch 2.11 cannot compile.
     names = [name.removesuffix("_params") for name in children_of(loss)]
-    modules = [getattr(loss, name, None) for name in names]
+    modules: list[Any] = [getattr(loss, name, None) for name in names]
     return [key for module in modules if is_network(module) for key in module.in_keys]
 
 

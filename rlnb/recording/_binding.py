@@ -31,7 +31,7 @@ _FILL_OUT = {
     *("scatter", "scatter_add", "mse_loss_backward", "smooth_l1_loss_backward"),
 }
 # These allocate a tensor and fill it by another kernel, which is all that a replay has to call.
-_FILLED_BY = {
+_FILLED_BY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), Tensor.zero_),
     **dict.fromkeys(("rand", "rand_like"), Tensor.uniform_),
     **dict.fromkeys(("randn", "randn_like"), Tensor.normal_),

@@ -120,7 +120,7 @@ class Reach:
                     self.follow(self._entry(Item(names, name), origin), reader, origin)
             elif type(value) is _CACHE:
                 self._caches.append(value)
-            elif isinstance(value, type) and is_library(value.__module__):
+            elif isinstance(value, type) and is_library(_module_of(value)):
                 self.follow(value, reader, origin)
         for name in reader.imports:
             self.follow(sys.modules.get(name), reader, Origin(name, reader.line_of(name)))
@@ -160,7 +160,7 @@ class Reach:
             yield from self._of_tensor(value, reader, origin)
         elif issubclass(kind, _CONTAINERS):
             yield from self._of_container(value, reader, origin)
-            if not is_library(kind.__module__):
+            if not is_library(_module_of(kind)):
                 yield from self._of_object(value, reader, origin)
         elif issubclass(kind, type):
             yield from self._of_class(value, reader)
@@ -174,7 +174,7 @@ class Reach:
             yield from ((part, origin) for part in get_referents(value) if not _is_own(part, value))
         elif origin and issubclass(kind, (np.ndarray, bytearray, ContextVar)):
             self.probes.setdefault((id(value), ""), Probe.of(value, origin))
-        elif origin and kind.__module__.startswith(("numpy.random", "random")):
+        elif origin and _module_of(kind).startswith(("numpy.random", "random")):
             self.random_sources.append(Probe.of(value, origin))
         elif origin and issubclass(kind, Iterator) and not reader.is_library:
             raise Unrecordable(
@@ -265,7 +265,7 @@ class Reach:
     def _of_object(self, value: Any, reader: Reader, origin: Origin | None) -> Iterator[Any]:
         kind = type(value)
         yield from self._of_class(kind, reader)
-        if callable(value) and kind.__module__.startswith("_cython"):
+        if callable(value) and _module_of(kind).startswith("_cython"):
             yield getattr(value, "__self__", None), origin
         for name in _slots_of(kind) & reader.names:
             item = getattr(value, name, MISSING)
@@ -318,13 +318,19 @@ def _is_a_setting(name: str, value: Any) -> bool:
         return "hook" in name
     if value is None or isinstance(value, (bool, ContextVar, threading.local)):
         return True
-    is_theirs = type(value).__module__.startswith(("torchrl", "tensordict", "rlnb"))
+    is_theirs = _module_of(type(value)).startswith(("torchrl", "tensordict", "rlnb"))
     return is_theirs and not isinstance(value, _CODE)
+
+
+def _module_of(kind: type) -> str:
+    # The type of Cython's functions can hold a descriptor here, which is meant for its instances.
+    module = kind.__module__
+    return module if isinstance(module, str) else "_cython"
 
 
 @cached_by_type
 def _users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not is_library(base.__module__)]
+    return [base for base in kind.__mro__ if not is_library(_module_of(base))]
 
 
 @cached_by_type
@@ -334,7 +340,7 @@ def _settings_of(kind: type) -> dict[str, type]:
         name: base
         for base in reversed(kind.__mro__)
         for name, value in vars(base).items()
-        if type(value) is bool and is_library(base.__module__)
+        if type(value) is bool and is_library(_module_of(base))
     }
 
 
