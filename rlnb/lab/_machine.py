@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlnb._internals.threads import swap_thread_limit
+
 
 def start(seed: int = 0) -> torch.device:
     """Prepare a notebook for a lesson, and return the GPU if there is one, else the CPU.
@@ -21,9 +23,6 @@ def start(seed: int = 0) -> torch.device:
     thread, so that a ratio does not depend on the number of cores. It also turns off cuDNN's
     TF32, whose coarser rounding would fail the check that candidates agree.
     """
-    # The import installs TorchRL's logger, and would undo a level that was set before it.
-    import torchrl  # noqa: F401
-
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     # Colab also has the old `gym`, which prints a notice when TorchRL first imports it.
     with suppress(ImportError), redirect_stderr(io.StringIO()):
@@ -32,6 +31,7 @@ def start(seed: int = 0) -> torch.device:
     np.random.seed(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(1)
+    swap_thread_limit(1)
     torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -93,7 +93,9 @@ def rewinding_randomness() -> Iterator[None]:
 def using_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
+    limit = swap_thread_limit(threads or before)
     try:
         yield
     finally:
+        swap_thread_limit(limit)
         torch.set_num_threads(before)

@@ -25,6 +25,11 @@ def test_the_ported_script_ends_on_the_stock_scripts_weights(reference):
     torch.testing.assert_close(weights_of(lesson.ported()), reference, atol=1e-5, rtol=0)
 
 
+def test_a_captured_script_ends_on_the_stock_scripts_bits(reference):
+    captured = lesson.stock().edit("    def update(", "    @rlnb.capture\n    def update(")
+    assert lesson.verdict(reference, weights_of(captured)) == "the same, bit for bit"
+
+
 def test_the_ported_script_is_on_its_fast_paths():
     run = lesson.ported().start(**SMALL)
     run.turn(20)  # The first update changes the actor's modules, so the collector records twice.
