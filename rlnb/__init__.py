@@ -1,5 +1,6 @@
 """Fast, readable versions of the techniques that TorchRL training loops spend their time in."""
 
+from rlnb import _moved  # noqa: F401  (it lets older pickles open)
 from rlnb.advantages import GAE
 from rlnb.batching import loop_map, vmap
 from rlnb.explaining import explain
