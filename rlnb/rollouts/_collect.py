@@ -14,12 +14,12 @@ from torchrl.modules.tensordict_module.exploration import set_exploration_module
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.explaining import Explanation
-from rlnb.rollouts import _checks
-from rlnb.rollouts._engine import Engine, move
-from rlnb.rollouts._layout import conform, has_new_entries, layout_of_step
-from rlnb.rollouts._random import masks_of
-from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._runner import Job, Runner
+from rlnb.rollouts.batches.layout import conform, has_new_entries, layout_of_step
+from rlnb.rollouts.batches.rows import Recorder
+from rlnb.rollouts.loop import Job, Runner
+from rlnb.rollouts.stepping import checks
+from rlnb.rollouts.stepping.engine import Engine, move
+from rlnb.rollouts.stepping.random_actions import masks_of
 
 
 def collect(
@@ -51,12 +51,12 @@ def collect(
         capture: whose code may be recorded once and then replayed. None: torch's and TorchRL's.
             True: yours too, in the policy, the transforms and a torch env. False: nobody's.
     """
-    _checks.check_capture(capture)
-    _checks.check_env(env)
-    _checks.check_policy(policy)
-    frames_per_batch = _checks.as_count("frames_per_batch", frames_per_batch, least=1)
-    total = -1 if total_frames is None else _checks.as_count("total_frames", total_frames, -1)
-    random_frames = _checks.as_count("init_random_frames", init_random_frames or 0, least=-1)
+    checks.check_capture(capture)
+    checks.check_env(env)
+    checks.check_policy(policy)
+    frames_per_batch = checks.as_count("frames_per_batch", frames_per_batch, least=1)
+    total = -1 if total_frames is None else checks.as_count("total_frames", total_frames, -1)
+    random_frames = checks.as_count("init_random_frames", init_random_frames or 0, least=-1)
     exploration_type = ExplorationType(exploration_type)
     device = None if storing_device is None else torch.device(storing_device)
     if policy is None:
@@ -68,7 +68,7 @@ def collect(
     if isinstance(policy, nn.Module):
         set_exploration_modules_spec_from_env(policy, env)
     if random_frames > 0:
-        _checks.check_writes_actions(policy, env)
+        checks.check_writes_actions(policy, env)
     steps = -(-frames_per_batch // env.batch_size.numel())
     options = exploration_type, auto_cast_to_device, device, capture, draws_from_env
     return Collection(env, policy, steps, total, random_frames, *options)
@@ -114,7 +114,7 @@ class Collection:
         engine = self._current_runner().engine
         with torch.no_grad():
             self._data: TensorDictBase | None = self._start()
-            _checks.warn_of_lost_memory(policy, self._data)
+            checks.warn_of_lost_memory(policy, self._data)
             self._layout = layout_of_step(engine, self._data)
 
     def __iter__(self) -> "Collection":
@@ -137,7 +137,7 @@ class Collection:
             with torch.no_grad(), set_exploration_type(self.exploration_type):
                 batch = self._gather()
         except BaseException as error:
-            _checks.recover(self.env, error)
+            checks.recover(self.env, error)
             if isinstance(error, StopIteration):  # a `for` loop would take it for the end
                 raise RuntimeError("The env or the policy raised StopIteration.") from error
             raise

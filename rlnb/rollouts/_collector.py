@@ -12,14 +12,14 @@ from torchrl.modules import RandomPolicy
 
 from rlnb._internals.collectors import Insides, backend_of_context
 from rlnb.explaining import Explanation, Reason
-from rlnb.rollouts import _checks
-from rlnb.rollouts._copies import deep_copy
-from rlnb.rollouts._engine import Engine, move
-from rlnb.rollouts._layout import conform, has_new_entries, without_private
-from rlnb.rollouts._memory import data_obstacles
-from rlnb.rollouts._random import masks_of
-from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._runner import Job, Runner
+from rlnb.rollouts.batches.copies import deep_copy
+from rlnb.rollouts.batches.layout import conform, has_new_entries, without_private
+from rlnb.rollouts.batches.rows import Recorder
+from rlnb.rollouts.loop import Job, Runner
+from rlnb.rollouts.recorded.memory import data_obstacles
+from rlnb.rollouts.stepping import checks
+from rlnb.rollouts.stepping.engine import Engine, move
+from rlnb.rollouts.stepping.random_actions import masks_of
 from rlnb.versions import untried
 
 _BACKEND_OPTIONS = ("backend", "backend_options", "num_collectors", "sync")
@@ -40,7 +40,7 @@ class _ChoosesBackend(type(collectors.Collector)):  # type: ignore[misc]
             backend = "process"
         if backend not in (None, "direct"):
             capture = options.pop("capture", None)
-            _checks.check_capture(capture)
+            checks.check_capture(capture)
             if "collector_class" not in (chosen["backend_options"] or {}):
                 options.setdefault("collector_class", _WORKERS[capture])
             return collectors.Collector(*args, **chosen, **options)
@@ -72,8 +72,8 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
     def __init__(
         self, create_env_fn: Any, policy: Any = None, *, capture: bool | None = None, **options: Any
     ) -> None:
-        _checks.check_capture(capture)
-        _checks.check_policy(policy)
+        checks.check_capture(capture)
+        checks.check_policy(policy)
         if isinstance(create_env_fn, (list, tuple)):
             if len(create_env_fn) != 1:
                 raise ValueError("One collector steps one env. For several, pass num_collectors.")
@@ -157,7 +157,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             self._was_interrupted = True
             insides.forget_iterator()
             if not self.closed:
-                _checks.recover(self.env, error)
+                checks.recover(self.env, error)
             raise
 
     def _gather(self, insides: Insides) -> TensorDictBase:

@@ -7,12 +7,12 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from rlnb.explaining import Explanation, Reason, explain
-from rlnb.rollouts._checks import check_capture, check_env, check_policy
 from rlnb.rollouts._collect import Collection
 from rlnb.rollouts._collector import Collector
-from rlnb.rollouts._engine import Engine
-from rlnb.rollouts._paths import CALLS
-from rlnb.rollouts._runner import Runner
+from rlnb.rollouts.loop import Runner
+from rlnb.rollouts.stepping.checks import check_capture, check_env, check_policy
+from rlnb.rollouts.stepping.engine import Engine
+from rlnb.rollouts.stepping.routes import CALLS
 from rlnb.versions import untried
 
 

@@ -11,10 +11,10 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from rlnb._internals.rollouts import cache_of
-from rlnb.rollouts._engine import Engine
-from rlnb.rollouts._parts import Unwatched
-from rlnb.rollouts._random import Policy
-from rlnb.rollouts._runner import Runner
+from rlnb.rollouts.loop import Runner
+from rlnb.rollouts.recorded.parts import Unwatched
+from rlnb.rollouts.stepping.engine import Engine
+from rlnb.rollouts.stepping.random_actions import Policy
 
 _KEY = "rlnb.rollout"
 

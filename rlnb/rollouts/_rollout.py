@@ -10,12 +10,12 @@ from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
-from rlnb.rollouts import _checks
-from rlnb.rollouts._engine import Engine, move
 from rlnb.rollouts._keeping import stepper_for
-from rlnb.rollouts._random import Policy
-from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._runner import Job, Runner
+from rlnb.rollouts.batches.rows import Recorder
+from rlnb.rollouts.loop import Job, Runner
+from rlnb.rollouts.stepping import checks
+from rlnb.rollouts.stepping.engine import Engine, move
+from rlnb.rollouts.stepping.random_actions import Policy
 from rlnb.versions import untried
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
@@ -71,13 +71,13 @@ def rollout(
     Returns:
         The steps, with batch size ``[*env.batch_size, steps]``; the last dimension is "time".
     """
-    _checks.check_env(env)
+    checks.check_env(env)
     if untried():
         given = {name: value for name, value in locals().items() if name not in ("env", "capture")}
         return env.rollout(**given)
-    _checks.check_policy(policy)
-    _checks.check_capture(capture)
-    max_steps = _checks.as_count("max_steps", max_steps, least=1)
+    checks.check_policy(policy)
+    checks.check_capture(capture)
+    max_steps = checks.as_count("max_steps", max_steps, least=1)
     if break_when_any_done and break_when_all_done:
         raise TypeError("Set at most one of break_when_any_done and break_when_all_done.")
     if callback is not None and not callable(callback):
@@ -93,7 +93,7 @@ def rollout(
         if policy is not None:
             raise ValueError("Pass a policy or actions, not both.")
         if isinstance(actions, Sized):
-            max_steps = min(max_steps, _checks.as_count("len(actions)", len(actions), least=1))
+            max_steps = min(max_steps, checks.as_count("len(actions)", len(actions), least=1))
         policy = _replay(env, actions)
     elif policy is not None and not trust_policy:
         policy = private.as_tensordict_policy(policy, env, by_position=True)
@@ -109,7 +109,7 @@ def rollout(
     try:
         data = None if tensordict is None else copy_containers(tensordict)
         data = env.reset(data, set_state=set_state) if auto_reset else env.maybe_reset(data)
-        _checks.warn_of_lost_memory(policy, data)
+        checks.warn_of_lost_memory(policy, data)
         is_watched, data = callback is not None, copy_containers(data)
         recorder = Recorder(data.ndim, return_contiguous, is_watched)
         needs_each_step = is_watched or break_when_all_done or device is not None
@@ -130,7 +130,7 @@ def rollout(
                 job.resets = loop is _through_resets
                 stepper.run(data, job, recorder)
     except BaseException as error:
-        _checks.recover(env, error)
+        checks.recover(env, error)
         raise
 
     result = recorder.result()

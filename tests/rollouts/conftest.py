@@ -1,10 +1,10 @@
 import pytest
 
-from rlnb.rollouts import _rollout, _runner
+from rlnb.rollouts import _rollout, loop
 
 
 @pytest.fixture
 def records_early(monkeypatch):
     """Record after a few steps, however few are to come."""
-    monkeypatch.setattr(_runner, "PAYBACK", 0)
+    monkeypatch.setattr(loop, "PAYBACK", 0)
     monkeypatch.setattr(_rollout, "_FEW_STEPS", 0)

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
 
 import rlnb
-from rlnb.rollouts import _columns, _record
+from rlnb.rollouts.batches import columns, rows
 from tests.rollouts.support import (
     Count,
     FreshGymCount,
@@ -192,7 +192,7 @@ def test_the_steps_of_a_lazy_result_share_no_flag():
 @pytest.mark.parametrize("name", ["batch, lstm", "metadata", "dynamic", "differing agents"])
 @pytest.mark.parametrize("steps", [3, 4, 10])
 def test_long_records_are_packed_without_a_trace(name, steps, monkeypatch):
-    monkeypatch.setattr(_record, "CHUNK_STEPS", 3)
+    monkeypatch.setattr(rows, "CHUNK_STEPS", 3)
     assert_rollouts_agree(ZOO[name], steps, break_when_any_done=False)
 
 
@@ -204,14 +204,14 @@ def test_long_columns_of_flags(lengths):
 
 @pytest.mark.parametrize("name", ["batch, lstm", "dynamic", "differing agents", "nested", "pixels"])
 def test_large_tensors_are_moved_without_a_trace(name, monkeypatch):
-    monkeypatch.setattr(_columns, "LARGE_BYTES", 1)
+    monkeypatch.setattr(columns, "LARGE_BYTES", 1)
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert_rollouts_agree(ZOO[name], break_when_any_done=False)
 
 
 def test_a_tensor_that_a_callback_adds_is_left_alone():
-    mine = torch.zeros(_columns.LARGE_BYTES)
+    mine = torch.zeros(columns.LARGE_BYTES)
     address = mine.data_ptr()
 
     def policy(td):
@@ -224,9 +224,9 @@ def test_a_tensor_that_a_callback_adds_is_left_alone():
     assert mine.data_ptr() == address
 
 
-@pytest.mark.parametrize("large", [1, _columns.LARGE_BYTES])
+@pytest.mark.parametrize("large", [1, columns.LARGE_BYTES])
 def test_gradients_flow_through_the_env(large, monkeypatch):
-    monkeypatch.setattr(_columns, "LARGE_BYTES", large)
+    monkeypatch.setattr(columns, "LARGE_BYTES", large)
 
     def gradients(roll):
         torch.manual_seed(0)
@@ -239,7 +239,7 @@ def test_gradients_flow_through_the_env(large, monkeypatch):
 
 
 def test_large_tensors_under_a_function_transform(monkeypatch):
-    monkeypatch.setattr(_columns, "LARGE_BYTES", 1)
+    monkeypatch.setattr(columns, "LARGE_BYTES", 1)
 
     def total(gain, roll):
         torch.manual_seed(0)

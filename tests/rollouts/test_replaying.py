@@ -342,9 +342,11 @@ def test_rollouts_share_a_recording_while_it_holds(monkeypatch):
             counts.append(len(recordings))
         return results
 
-    recordings, counts, record = [], [], rlnb.rollouts._parts.record
+    recordings, counts, record = [], [], rlnb.rollouts.recorded.parts.record
     monkeypatch.setattr(
-        rlnb.rollouts._parts, "record", lambda *a, **k: recordings.append(a) or record(*a, **k)
+        rlnb.rollouts.recorded.parts,
+        "record",
+        lambda *a, **k: recordings.append(a) or record(*a, **k),
     )
     for pair in zip(evaluations(envs.EnvBase.rollout), evaluations(rlnb.rollout), strict=True):
         assert_same(*pair)
@@ -364,7 +366,7 @@ def test_a_kept_recording_is_not_pickled_and_does_not_keep_its_env_alive():
 
 
 def test_a_short_run_records_nothing(monkeypatch):
-    monkeypatch.setattr(rlnb.rollouts._parts, "record", pytest.fail)
+    monkeypatch.setattr(rlnb.rollouts.recorded.parts, "record", pytest.fail)
     env, policy = seeded(ZOO["pendulum, tanh-normal"])
     with torch.no_grad():
         assert len(rlnb.rollout(env, 50, policy, break_when_any_done=False)) == 50

@@ -13,7 +13,7 @@ import rlnb
 from rlnb import lab
 from rlnb._internals.dispatch import TorchDispatchMode
 from rlnb.lessons.rollouts import Drift
-from rlnb.rollouts import _record
+from rlnb.rollouts.batches import rows
 from tests.rollouts.support import Count, GymCount, mlp_policy, pendulum
 
 
@@ -42,7 +42,7 @@ class PeakBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("hazard", [0.0, 0.02])
 def test_large_observations_peak_at_two_copies_where_torchrl_has_three(hazard, monkeypatch):
-    monkeypatch.setattr(_record, "CHUNK_STEPS", 16)
+    monkeypatch.setattr(rows, "CHUNK_STEPS", 16)
     steps, size, copies = 60, 4096, []
     for roll in (rlnb.rollout, Drift.rollout):
         torch.manual_seed(0)
@@ -62,7 +62,7 @@ def test_a_step_copies_only_the_action_the_observation_and_the_reward():
 
 
 def test_calls_and_bytes_are_linear_across_packed_chunks(monkeypatch):
-    monkeypatch.setattr(_record, "CHUNK_STEPS", 16)
+    monkeypatch.setattr(rows, "CHUNK_STEPS", 16)
     run = partial(rlnb.rollout, Count("fresh", 10**6))
     counts = lab.count({str(steps): partial(run, steps) for steps in (100, 300)})
     short, long = counts.values()

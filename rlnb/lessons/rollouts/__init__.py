@@ -19,9 +19,9 @@ from rlnb.lessons.rollouts._workloads import (
     pendulum_rollouts,
     torch_rollouts,
 )
-from rlnb.rollouts import _replaying as replaying
-from rlnb.rollouts._copies import save_inputs
-from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts.batches.copies import save_inputs
+from rlnb.rollouts.recorded import replaying
+from rlnb.rollouts.stepping.engine import Engine, move
 
 __all__ = [
     "BENCHMARKS",

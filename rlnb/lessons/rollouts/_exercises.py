@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlnb import lab
-from rlnb.rollouts._replaying import replay_steps
+from rlnb.rollouts.recorded.replaying import replay_steps
 
 
 def record_copies(step: Callable[[], dict[str, Any]], steps: int) -> dict[str, Tensor]:

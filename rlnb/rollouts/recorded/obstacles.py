@@ -9,8 +9,8 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from rlnb._internals import rollouts as private
 from rlnb.explaining import Reason
-from rlnb.rollouts._engine import Engine
-from rlnb.rollouts._paths import envs_in
+from rlnb.rollouts.stepping.engine import Engine
+from rlnb.rollouts.stepping.routes import envs_in
 from rlnb.versions import untried
 
 _LIBRARIES = ("torch.", "torchrl.", "tensordict.", "rlnb.subsequence.", "builtins.")

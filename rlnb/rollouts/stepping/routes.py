@@ -25,8 +25,8 @@ from torchrl.envs import (
 from rlnb._internals import rollouts as private
 from rlnb._internals.specs import specs_of
 from rlnb.explaining import Reason
-from rlnb.rollouts._checks import check_spaces
-from rlnb.rollouts._transforms import TransformStep, fast_step
+from rlnb.rollouts.stepping.checks import check_spaces
+from rlnb.rollouts.stepping.transforms import TransformStep, fast_step
 from rlnb.versions import untried
 
 CALLS = {

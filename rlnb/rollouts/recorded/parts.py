@@ -12,7 +12,7 @@ from torchrl.collectors import BaseCollector
 
 from rlnb._internals.containers import entries_of, new_like
 from rlnb.recording import Recorded, record
-from rlnb.rollouts._memory import data_obstacles, is_like, leaves
+from rlnb.rollouts.recorded.memory import data_obstacles, is_like, leaves
 
 MOST_BRANCHES = 3
 

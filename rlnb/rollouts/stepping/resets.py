@@ -10,8 +10,8 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import batch_size_of, device_of, entries_of, new_like
-from rlnb.rollouts._copies import deep_copy
-from rlnb.rollouts._direct import ShapeCheck
+from rlnb.rollouts.batches.copies import deep_copy
+from rlnb.rollouts.stepping.direct import ShapeCheck
 
 
 class Reset:

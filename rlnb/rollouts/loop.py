@@ -10,14 +10,14 @@ from tensordict import TensorDictBase
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.explaining import Explanation, Reason
-from rlnb.rollouts._engine import Engine, move
-from rlnb.rollouts._memory import data_obstacles
-from rlnb.rollouts._random import Policy
-from rlnb.rollouts._record import Recorder
-from rlnb.rollouts._recordable import env_obstacles, policy_obstacles
-from rlnb.rollouts._recorded import NO_LOCK, RecordedPolicy, RecordedStep, Step
-from rlnb.rollouts._replaying import replay_steps
-from rlnb.rollouts._trajectories import NewIds, renumber
+from rlnb.rollouts.batches.rows import Recorder
+from rlnb.rollouts.batches.trajectories import NewIds, renumber
+from rlnb.rollouts.recorded.memory import data_obstacles
+from rlnb.rollouts.recorded.obstacles import env_obstacles, policy_obstacles
+from rlnb.rollouts.recorded.replaying import replay_steps
+from rlnb.rollouts.recorded.step import NO_LOCK, RecordedPolicy, RecordedStep, Step
+from rlnb.rollouts.stepping.engine import Engine, move
+from rlnb.rollouts.stepping.random_actions import Policy
 
 WARM_UP = 3  # steps before a recording, in which lazy modules and caches settle
 PAYBACK = 400  # the steps that it takes a recording to save what it cost

@@ -17,7 +17,7 @@ from rlnb._internals.containers import (
     new_tensordict,
 )
 from rlnb._internals.rollouts import entries_getter, frame_getter
-from rlnb.rollouts._columns import is_large, stack_column
+from rlnb.rollouts.batches.columns import is_large, stack_column
 
 # A small tensor's Python object is many times the size of its data, so long records are packed.
 CHUNK_STEPS = 512

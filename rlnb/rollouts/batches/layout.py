@@ -22,7 +22,7 @@ from rlnb._internals.containers import (
     new_stack_like,
     new_tensordict,
 )
-from rlnb.rollouts._engine import Engine, move
+from rlnb.rollouts.stepping.engine import Engine, move
 
 
 def layout_of_step(engine: Engine, first: TensorDictBase) -> TensorDictBase | None:

@@ -16,12 +16,12 @@ from tensordict import TensorDict, TensorDictBase
 from rlnb._internals.containers import copy_containers, entries_of
 from rlnb._internals.tensors import edit_count
 from rlnb.explaining import Reason
-from rlnb.rollouts._copies import deep_copy
-from rlnb.rollouts._engine import Engine
-from rlnb.rollouts._memory import Inputs, is_like, is_plain, lay_out, leaves
-from rlnb.rollouts._parts import Part
-from rlnb.rollouts._random import Policy
-from rlnb.rollouts._recordable import runs_foreign_simulator
+from rlnb.rollouts.batches.copies import deep_copy
+from rlnb.rollouts.recorded.memory import Inputs, is_like, is_plain, lay_out, leaves
+from rlnb.rollouts.recorded.obstacles import runs_foreign_simulator
+from rlnb.rollouts.recorded.parts import Part
+from rlnb.rollouts.stepping.engine import Engine
+from rlnb.rollouts.stepping.random_actions import Policy
 
 Step = tuple[TensorDictBase, TensorDictBase, bool]  # as `Engine.step` returns it
 NO_LOCK: AbstractContextManager[Any] = nullcontext()

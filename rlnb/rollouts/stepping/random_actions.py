@@ -12,7 +12,7 @@ from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 from rlnb._internals import rollouts as private
 from rlnb._internals.modules import put
 from rlnb._internals.specs import specs_of, stored_bounds
-from rlnb.rollouts._paths import envs_in
+from rlnb.rollouts.stepping.routes import envs_in
 from rlnb.versions import untried
 
 Policy = Callable[[TensorDictBase], TensorDictBase]

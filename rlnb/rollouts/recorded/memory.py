@@ -15,7 +15,7 @@ from rlnb._internals.containers import (
     new_tensordict,
 )
 from rlnb.explaining import Reason
-from rlnb.rollouts._copies import deep_copy
+from rlnb.rollouts.batches.copies import deep_copy
 
 Path = tuple[str, ...]
 

@@ -22,9 +22,9 @@ from rlnb._internals.containers import (
     names_of,
     new_like,
 )
-from rlnb.rollouts._checks import check_rewards
-from rlnb.rollouts._gym import gym_step
-from rlnb.rollouts._paths import Route
+from rlnb.rollouts.stepping.checks import check_rewards
+from rlnb.rollouts.stepping.gym import gym_step
+from rlnb.rollouts.stepping.routes import Route
 
 
 class ShapeCheck:

@@ -15,13 +15,13 @@ from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb.networks import Caller
-from rlnb.rollouts import _checks
-from rlnb.rollouts._advance import Advance
-from rlnb.rollouts._copies import Copier
-from rlnb.rollouts._direct import DirectStep
-from rlnb.rollouts._paths import Settings, route_for
-from rlnb.rollouts._random import Policy, random_policy
-from rlnb.rollouts._resets import Reset
+from rlnb.rollouts.batches.copies import Copier
+from rlnb.rollouts.stepping import checks
+from rlnb.rollouts.stepping.advance import Advance
+from rlnb.rollouts.stepping.direct import DirectStep
+from rlnb.rollouts.stepping.random_actions import Policy, random_policy
+from rlnb.rollouts.stepping.resets import Reset
+from rlnb.rollouts.stepping.routes import Settings, route_for
 
 
 def move(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:
@@ -118,8 +118,8 @@ class Engine:
         try:
             result = self.call_policy(given)
         except Exception as error:
-            _checks.explain_policy_failure(error, self.policy, given)
-            _checks.add_note(error, f"The policy raised this at step {self.steps}.")
+            checks.explain_policy_failure(error, self.policy, given)
+            checks.add_note(error, f"The policy raised this at step {self.steps}.")
             raise
         if result is not given:
             if not isinstance(result, (TensorDictBase, dict)):
@@ -161,18 +161,18 @@ class Engine:
             data = move(data, self.device)  # as `step_and_maybe_reset` does, and `step` does not
         is_first, following = self.steps == 0, None
         if is_first:
-            _checks.check_inputs(self.env, data)
+            checks.check_inputs(self.env, data)
         try:
             if resets and self.route.delegates:  # some envs insist on resetting themselves
                 stepped, following = self.env.step_and_maybe_reset(data)
             else:
                 stepped = self.transition(data)
         except Exception as error:
-            _checks.explain_env_failure(error, self.env, data)
-            _checks.add_note(error, f"The env raised this at step {self.steps}.")
+            checks.explain_env_failure(error, self.env, data)
+            checks.add_note(error, f"The env raised this at step {self.steps}.")
             raise
         if is_first and self.hook is None:
-            _checks.check_outcome(self.env, stepped.get("next"))
+            checks.check_outcome(self.env, stepped.get("next"))
         self.steps += 1
         if following is not None:
             return stepped, following

@@ -1,0 +1,1 @@
+"""One step without a recording: act, step the env, advance, reset."""
