@@ -6,7 +6,12 @@ from types import ModuleType
 from typing import Any
 
 # The module that a release wrote into pickles -> each name in it -> where that is now.
-MOVED: dict[str, dict[str, str]] = {}
+MOVED: dict[str, dict[str, str]] = {
+    "rlnb.recording._captured": {
+        "Captured": "rlnb.recording.capture:Captured",
+        "_blank": "rlnb.recording.capture:_blank",
+    },
+}
 
 
 class _FormerModule(ModuleType):

@@ -1,7 +1,7 @@
 """Record the kernels of a function once, and replay them. It knows no loss and no env."""
 
-from rlnb.recording._captured import Captured, CaptureWarning, capture
-from rlnb.recording._fixed import Recorded, record
-from rlnb.recording._replaying import recorded_stack
+from rlnb.recording.capture import Captured, CaptureWarning, capture
+from rlnb.recording.fixed import Recorded, record
+from rlnb.recording.runtime.executable import recorded_stack
 
 __all__ = ["CaptureWarning", "Captured", "Recorded", "capture", "record", "recorded_stack"]

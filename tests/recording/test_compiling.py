@@ -7,8 +7,9 @@ from torch._inductor import config as inductor_config
 
 import rlnb
 from rlnb.lessons.recording import captured_learner, make_batch
-from rlnb.recording import CaptureWarning, _graphs
-from rlnb.recording._memory import Memory
+from rlnb.recording import CaptureWarning
+from rlnb.recording.passes import graphs
+from rlnb.recording.program.slots import Memory
 from tests.recording.twins import batch_of, network, trainer
 
 
@@ -33,7 +34,7 @@ def test_inductor_compiles_a_small_update(capsys):
 def test_the_graphs_that_inductor_is_given(agent, monkeypatch):
     graphs = []
     monkeypatch.setattr(
-        "rlnb.recording._compiling.inductor_compile",
+        "rlnb.recording.passes.inductor.inductor_compile",
         lambda graph, *_: graphs.append(graph) or graph,
     )
 
@@ -59,8 +60,8 @@ def test_a_view_is_made_again_without_as_strided(order, data):
     tensor = base.permute(order)[tuple(index)]
     tensor = tensor.expand(2, *tensor.shape)
     block, view = memory.view_of(base).block, memory.view_of(tensor)
-    if _graphs._nesting(view) is not None:
-        assert torch.equal(_graphs._tensor_of({block: base.flatten()}, view), tensor)
+    if graphs._nesting(view) is not None:
+        assert torch.equal(graphs._tensor_of({block: base.flatten()}, view), tensor)
     else:
         assert any(isinstance(each, slice) and each.step == 2 for each in index)
 
@@ -74,7 +75,7 @@ def test_without_a_compiler():
 
 
 def test_if_inductor_fails_the_tape_replays_uncompiled(monkeypatch):
-    monkeypatch.setattr("rlnb.recording._compiling.inductor_compile", lambda *_: 1 / 0)
+    monkeypatch.setattr("rlnb.recording.passes.inductor.inductor_compile", lambda *_: 1 / 0)
     function = rlnb.capture(lambda x: x.sin().cos().exp() + 1, compile=True)
     with pytest.warns(CaptureWarning, match="Inductor failed"):
         results = [function(torch.zeros(())) for _ in range(6)]

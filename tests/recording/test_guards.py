@@ -22,7 +22,6 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlnb
 from rlnb.lessons.recording import learner, make_batch
-from rlnb.recording import _captured
 from tests.losses import builders
 from tests.recording.twins import batch_of, error_of, network, trainer, twins
 
@@ -591,8 +590,8 @@ def test_an_interrupt(call, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("rlnb.recording._replaying.replay", interrupt)
-        patch.setattr("rlnb.recording._steps.Step.does_work", property(interrupt))
+        patch.setattr("rlnb.recording.runtime.executable.replay", interrupt)
+        patch.setattr("rlnb.recording.program.kernel.Step.does_work", property(interrupt))
         update(batch)
     assert_nothing_is_left_on()
     assert torch.equal(net[0].weight, before)
@@ -603,7 +602,7 @@ def test_an_interrupt(call, monkeypatch):
 
 
 def test_the_last_defence_finds_what_no_guard_sees(monkeypatch):
-    monkeypatch.setattr(_captured, "_FIRST_AUDIT", 3)
+    monkeypatch.setattr(sys.modules["rlnb.recording.capture"], "_FIRST_AUDIT", 3)
     scale = rlnb.capture(lambda x: x * sys.getrecursionlimit())
     limit = sys.getrecursionlimit()
     scale(torch.ones(1)), scale(torch.ones(1))
@@ -617,7 +616,7 @@ def test_the_last_defence_finds_what_no_guard_sees(monkeypatch):
 
 
 def test_the_last_defence_passes_an_honest_tape(monkeypatch):
-    monkeypatch.setattr(_captured, "_FIRST_AUDIT", 2)
+    monkeypatch.setattr(sys.modules["rlnb.recording.capture"], "_FIRST_AUDIT", 2)
 
     def script(wrap):
         loss, _, update = learner("SAC", width=4)

@@ -12,8 +12,8 @@ from rlnb.lessons.recording._exercises import (
 )
 from rlnb.lessons.recording._pictures import draw_tape
 from rlnb.lessons.recording._updates import captured_learner, learner, make_batch, make_loss
-from rlnb.recording import _tape as tape_source
-from rlnb.recording._binding import out_form, quickest, through_ops
+from rlnb.recording import tape as tape_source
+from rlnb.recording.runtime.calls import out_form, quickest, through_ops
 
 __all__ = [
     "BENCHMARKS",

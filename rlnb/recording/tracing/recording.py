@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from rlnb._internals.recording import generator_id, storage_id
-from rlnb.recording._arguments import is_plain, layout_of
-from rlnb.recording._facts import Entry, Weight, same
-from rlnb.recording._handover import Computed, Constant, Given, Handover, Made, Recipe
-from rlnb.recording._inputs import Inputs, separate
-from rlnb.recording._memory import Block, View, leaves, map_leaves
-from rlnb.recording._refusal import Line, Unrecordable
-from rlnb.recording._steps import Step
-from rlnb.recording._trimming import split_off_constants, without_copies, without_unused
-from rlnb.recording._watching import Watcher
+from rlnb.recording.guards.kinds import Entry, Weight, same
+from rlnb.recording.obstacles import Line, Unrecordable
+from rlnb.recording.passes.prune import split_off_constants, without_copies, without_unused
+from rlnb.recording.program.handover import Computed, Constant, Given, Handover, Made, Recipe
+from rlnb.recording.program.kernel import Step
+from rlnb.recording.program.slots import Block, View, leaves, map_leaves
+from rlnb.recording.runtime.inputs import Inputs, separate
+from rlnb.recording.signature import is_plain, layout_of
+from rlnb.recording.tracing.tracer import Watcher
 
 
 class Recording:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlnb.recording._handover import Handover
-from rlnb.recording._layout import Layout
-from rlnb.recording._live import save_state
-from rlnb.recording._memory import View, leaves, without_repeats
-from rlnb.recording._steps import Step
+from rlnb.recording.program.handover import Handover
+from rlnb.recording.program.kernel import Step
+from rlnb.recording.program.slots import View, leaves, without_repeats
+from rlnb.recording.runtime.layout import Layout
+from rlnb.recording.tracing.eager_calls import save_state
 
 
 def point_of_no_return(program: Sequence[Any]) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rlnb.recording._arguments import is_plain
-from rlnb.recording._facts import MISSING, Absent, Entry, Fact, Item, Origin, same
-from rlnb.recording._live import LiveCall, state_of
-from rlnb.recording._memory import leaves
-from rlnb.recording._reach import Reach
-from rlnb.recording._reading import ANYONE, Reader
-from rlnb.recording._refusal import Unrecordable
+from rlnb.recording.guards.kinds import MISSING, Absent, Entry, Fact, Item, Origin, same
+from rlnb.recording.guards.names import ANYONE, Reader
+from rlnb.recording.guards.reach import Reach
+from rlnb.recording.obstacles import Unrecordable
+from rlnb.recording.program.slots import leaves
+from rlnb.recording.signature import is_plain
+from rlnb.recording.tracing.eager_calls import LiveCall, state_of
 
 
 def changes_python_state(origin: Origin) -> Unrecordable:

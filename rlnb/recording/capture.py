@@ -15,14 +15,14 @@ import torch
 
 from rlnb._internals.recording import under_transform
 from rlnb.explaining import Explanation, Reason, explain
-from rlnb.recording._arguments import Arguments
-from rlnb.recording._compiling import compiled, require_compiler
-from rlnb.recording._facts import Absent, Origin
-from rlnb.recording._live import LiveSteps
-from rlnb.recording._recording import Recording, first_difference
-from rlnb.recording._refusal import Line, Unrecordable, first_line
-from rlnb.recording._replaying import Tape, Undone
-from rlnb.recording._watching import Watcher, is_watching
+from rlnb.recording.guards.kinds import Absent, Origin
+from rlnb.recording.obstacles import Line, Unrecordable, first_line
+from rlnb.recording.passes.inductor import compiled, require_compiler
+from rlnb.recording.runtime.executable import Tape, Undone
+from rlnb.recording.signature import Arguments
+from rlnb.recording.tracing.eager_calls import LiveSteps
+from rlnb.recording.tracing.recording import Recording, first_difference
+from rlnb.recording.tracing.tracer import Watcher, is_watching
 
 MOST_TAPES = 16
 _MOST_FORMS = 256  # that are remembered while they have no tape

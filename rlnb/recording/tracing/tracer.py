@@ -18,18 +18,18 @@ import torch
 from torch import Tensor
 
 from rlnb._internals.recording import COMPILED_CALL, PASSES_THROUGH, kernel_name
-from rlnb.recording._arguments import Arguments, is_plain, layout_of
-from rlnb.recording._changes import Changes, check_storable
-from rlnb.recording._facts import Entry, Origin, Probe
-from rlnb.recording._handover import Handover, RecipeWriter, needs_gradients
-from rlnb.recording._live import LiveCall, LiveSteps
-from rlnb.recording._memory import Block, Memory, View, leaves
-from rlnb.recording._reach import Reach
-from rlnb.recording._reading import ANYONE, reader_of
-from rlnb.recording._refusal import Line, Unrecordable, is_library
-from rlnb.recording._steps import Stack, Step
-from rlnb.recording._tape import Kernel
-from rlnb.recording._unseen import DirectReads, WaryRecorder, check_c_call, left_out
+from rlnb.recording.guards.changes import Changes, check_storable
+from rlnb.recording.guards.kinds import Entry, Origin, Probe
+from rlnb.recording.guards.names import ANYONE, reader_of
+from rlnb.recording.guards.reach import Reach
+from rlnb.recording.obstacles import Line, Unrecordable, is_library
+from rlnb.recording.program.handover import Handover, RecipeWriter, needs_gradients
+from rlnb.recording.program.kernel import Stack, Step
+from rlnb.recording.program.slots import Block, Memory, View, leaves
+from rlnb.recording.signature import Arguments, is_plain, layout_of
+from rlnb.recording.tape import Kernel
+from rlnb.recording.tracing.direct_reads import DirectReads, WaryRecorder, check_c_call, left_out
+from rlnb.recording.tracing.eager_calls import LiveCall, LiveSteps
 
 aten = torch.ops.aten
 _watching = threading.local()
@@ -221,7 +221,7 @@ class Watcher:
             )
         if module == "torch.random" and code.co_name in ("manual_seed", "seed"):
             raise left_out(f"torch.{code.co_name}")
-        if module.startswith((*PASSES_THROUGH, __package__)):
+        if module.startswith((*PASSES_THROUGH, "rlnb.recording")):
             return
         live = self._live_steps.starting_in(frame)
         if live is None or isinstance(live.owner, torch.optim.Optimizer):  # for its hooks
@@ -272,4 +272,6 @@ def _module_of(frame: FrameType) -> str:
 
 def _is_the_watchers(module: str, code: CodeType) -> bool:
     is_a_hook = code.co_name in ("__torch_dispatch__", "_attempt")
-    return module.startswith(__package__) if is_a_hook else module.startswith("rlnb.lab.profiler")
+    return (
+        module.startswith("rlnb.recording") if is_a_hook else module.startswith("rlnb.lab.profiler")
+    )

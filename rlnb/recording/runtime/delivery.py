@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from rlnb.recording._handover import Computed, Constant, Given, Handover, Made, Recipe
-from rlnb.recording._layout import Layout
-from rlnb.recording._memory import Block, View
+from rlnb.recording.program.handover import Computed, Constant, Given, Handover, Made, Recipe
+from rlnb.recording.program.slots import Block, View
+from rlnb.recording.runtime.layout import Layout
 
 
 class Delivery:

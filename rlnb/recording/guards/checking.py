@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlnb._internals.recording import gradient_settings
-from rlnb.recording._facts import MISSING, Absent, Contents, Entry, Fact, Item, Probe, Weight
+from rlnb.recording.guards.kinds import MISSING, Absent, Contents, Entry, Fact, Item, Probe, Weight
 
 _requires_grad = attrgetter("requires_grad")
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from rlnb._internals.recording import kernel_name, parameters_of
-from rlnb.recording._memory import Block, View, leaves, views_in
-from rlnb.recording._refusal import Line
+from rlnb.recording.obstacles import Line
+from rlnb.recording.program.slots import Block, View, leaves, views_in
 
 Stack = tuple[tuple[str, CodeType], ...]  # each caller's module and code, outermost first
 

@@ -15,9 +15,9 @@ from rlnb._internals.recording import (
     set_grad_enabled,
     unwrapped,
 )
-from rlnb.recording._facts import same
-from rlnb.recording._memory import View, leaves, map_leaves, without_repeats
-from rlnb.recording._steps import Step
+from rlnb.recording.guards.kinds import same
+from rlnb.recording.program.kernel import Step
+from rlnb.recording.program.slots import View, leaves, map_leaves, without_repeats
 
 aten = torch.ops.aten
 Call = Callable[[], Any]

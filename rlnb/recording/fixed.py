@@ -5,14 +5,14 @@ from typing import Any
 
 from rlnb._internals.recording import torch_settings
 from rlnb.explaining import Reason
-from rlnb.recording._arguments import Arguments
-from rlnb.recording._captured import Captured
-from rlnb.recording._handover import Handover
-from rlnb.recording._live import LiveSteps
-from rlnb.recording._recording import Recording
-from rlnb.recording._refusal import Unrecordable, first_line
-from rlnb.recording._replaying import Tape, Undone
-from rlnb.recording._watching import Watcher, is_watching
+from rlnb.recording.capture import Captured
+from rlnb.recording.obstacles import Unrecordable, first_line
+from rlnb.recording.program.handover import Handover
+from rlnb.recording.runtime.executable import Tape, Undone
+from rlnb.recording.signature import Arguments
+from rlnb.recording.tracing.eager_calls import LiveSteps
+from rlnb.recording.tracing.recording import Recording
+from rlnb.recording.tracing.tracer import Watcher, is_watching
 
 
 class Recorded:

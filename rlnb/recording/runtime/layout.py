@@ -8,8 +8,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from rlnb.recording._memory import Block, View
-from rlnb.recording._refusal import Unrecordable
+from rlnb.recording.obstacles import Unrecordable
+from rlnb.recording.program.slots import Block, View
 
 _LARGEST_SHARE = 0.25  # of the free memory, for one tape
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlnb.recording._graphs import can_trace
-from rlnb.recording._handover import Handover
-from rlnb.recording._memory import Block
-from rlnb.recording._steps import Step
+from rlnb.recording.passes.graphs import can_trace
+from rlnb.recording.program.handover import Handover
+from rlnb.recording.program.kernel import Step
+from rlnb.recording.program.slots import Block
 
 _FEWEST = 4  # kernels that are worth a compiled call
 

@@ -31,10 +31,19 @@ from torch import Tensor
 
 from rlnb._internals.recording import HOOK_ATTRIBUTES, bookkeeping_of
 from rlnb._internals.tensors import edit_count
-from rlnb.recording._arguments import cached_by_type, is_plain
-from rlnb.recording._facts import MISSING, Attribute, Contents, Entry, Item, Origin, Probe, Weight
-from rlnb.recording._reading import ANYONE, EVERYONE, Reader, reader_of
-from rlnb.recording._refusal import Unrecordable, is_library
+from rlnb.recording.guards.kinds import (
+    MISSING,
+    Attribute,
+    Contents,
+    Entry,
+    Item,
+    Origin,
+    Probe,
+    Weight,
+)
+from rlnb.recording.guards.names import ANYONE, EVERYONE, Reader, reader_of
+from rlnb.recording.obstacles import Unrecordable, is_library
+from rlnb.recording.signature import cached_by_type, is_plain
 
 _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)

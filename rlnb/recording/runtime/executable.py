@@ -14,19 +14,19 @@ from rlnb._internals.recording import (
     without_autocast,
 )
 from rlnb._internals.tensors import foreach_copy_
-from rlnb.recording._arguments import Arguments, layout_of
-from rlnb.recording._binding import Diverged, bind
-from rlnb.recording._delivery import Delivery
-from rlnb.recording._facts import Origin
-from rlnb.recording._guards import Guards
-from rlnb.recording._handover import Handover
-from rlnb.recording._layout import Layout
-from rlnb.recording._live import LiveCall
-from rlnb.recording._memory import Block, without_repeats
-from rlnb.recording._recording import Recording
-from rlnb.recording._steps import Stack, Step
-from rlnb.recording._tape import replay
-from rlnb.recording._undo import Undo, point_of_no_return
+from rlnb.recording.guards.checking import Guards
+from rlnb.recording.guards.kinds import Origin
+from rlnb.recording.program.handover import Handover
+from rlnb.recording.program.kernel import Stack, Step
+from rlnb.recording.program.slots import Block, without_repeats
+from rlnb.recording.runtime.calls import Diverged, bind
+from rlnb.recording.runtime.delivery import Delivery
+from rlnb.recording.runtime.layout import Layout
+from rlnb.recording.runtime.undo import Undo, point_of_no_return
+from rlnb.recording.signature import Arguments, layout_of
+from rlnb.recording.tape import replay
+from rlnb.recording.tracing.eager_calls import LiveCall
+from rlnb.recording.tracing.recording import Recording
 
 
 class Undone(Exception):

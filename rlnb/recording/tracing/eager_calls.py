@@ -16,9 +16,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchrl.objectives.utils import SoftUpdate, TargetNetUpdater
 
 from rlnb._internals.recording import has_step_hooks
-from rlnb.recording._arguments import is_plain
-from rlnb.recording._memory import without_repeats
-from rlnb.recording._refusal import is_library
+from rlnb.recording.obstacles import is_library
+from rlnb.recording.program.slots import without_repeats
+from rlnb.recording.signature import is_plain
 
 _STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
 

@@ -7,7 +7,7 @@ from itertools import combinations
 from torch import Tensor
 
 from rlnb._internals.recording import storage_id
-from rlnb.recording._memory import Block, Memory, View
+from rlnb.recording.program.slots import Block, Memory, View
 
 
 @dataclass(eq=False)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from rlnb._internals.containers import entries_of, new_tensordict
 from rlnb._internals.recording import has_spent_graph
-from rlnb.recording._arguments import Arguments, fields_of, frame_of, is_plain, is_record
-from rlnb.recording._facts import MISSING, Entry, same
-from rlnb.recording._live import LiveCall
-from rlnb.recording._memory import Block, Memory, View
-from rlnb.recording._refusal import Unrecordable
+from rlnb.recording.guards.kinds import MISSING, Entry, same
+from rlnb.recording.obstacles import Unrecordable
+from rlnb.recording.program.slots import Block, Memory, View
+from rlnb.recording.signature import Arguments, fields_of, frame_of, is_plain, is_record
+from rlnb.recording.tracing.eager_calls import LiveCall
 
 
 class Given(NamedTuple):

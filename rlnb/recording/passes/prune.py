@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from rlnb.recording._handover import Handover
-from rlnb.recording._memory import Block, View
-from rlnb.recording._steps import Step
+from rlnb.recording.program.handover import Handover
+from rlnb.recording.program.kernel import Step
+from rlnb.recording.program.slots import Block, View
 
 Program = list[Step | Handover]
 

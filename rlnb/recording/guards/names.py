@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 
-from rlnb.recording._refusal import Line, is_library
+from rlnb.recording.obstacles import Line, is_library
 
 # With one of these, code can reach an attribute whose name does not stand in it.
 _BY_ANY_NAME = {"getattr", "setattr", "delattr", "vars", "__dict__", "attrgetter", "__getstate__"}

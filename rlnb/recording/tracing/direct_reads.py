@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlnb._internals.recording import EDIT_COUNTER
-from rlnb.recording._memory import leaves
-from rlnb.recording._refusal import Unrecordable
-from rlnb.recording._tape import Kernel, Recorder
+from rlnb.recording.obstacles import Unrecordable
+from rlnb.recording.program.slots import leaves
+from rlnb.recording.tape import Kernel, Recorder
 
 # These copy the tensors inside a list, number by number, out of the recorder's sight.
 _READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}

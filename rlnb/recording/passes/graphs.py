@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlnb.recording._memory import Block, View, leaves, map_leaves
-from rlnb.recording._steps import Step
+from rlnb.recording.program.kernel import Step
+from rlnb.recording.program.slots import Block, View, leaves, map_leaves
 
 
 def flat_view(block: Block) -> View:

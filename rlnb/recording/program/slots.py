@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rlnb._internals.recording import is_ordinary, storage_id
-from rlnb.recording._refusal import Unrecordable
+from rlnb.recording.obstacles import Unrecordable
 
 
 @dataclass(eq=False)

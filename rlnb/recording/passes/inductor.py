@@ -10,10 +10,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlnb._internals.recording import find_cpp_compiler, inductor_compile
-from rlnb.recording._fusing import Group, grouped
-from rlnb.recording._graphs import as_function, flat_view
-from rlnb.recording._layout import Layout
-from rlnb.recording._recording import Recording
+from rlnb.recording.passes.graphs import as_function, flat_view
+from rlnb.recording.passes.grouping import Group, grouped
+from rlnb.recording.runtime.layout import Layout
+from rlnb.recording.tracing.recording import Recording
 
 
 def require_compiler() -> None:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from rlnb._internals.recording import gradient_settings, is_ordinary
-from rlnb.recording._arguments import is_plain
-from rlnb.recording._reading import Reader
-from rlnb.recording._refusal import Line
+from rlnb.recording.guards.names import Reader
+from rlnb.recording.obstacles import Line
+from rlnb.recording.signature import is_plain
 
 MISSING: Any = object()
 

@@ -1,0 +1,1 @@
+"""Functions from a Program to a Program."""

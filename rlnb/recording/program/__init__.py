@@ -1,0 +1,1 @@
+"""The tape as a value: kernels on numbered slots, and no live object."""

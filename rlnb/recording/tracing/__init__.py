@@ -1,0 +1,1 @@
+"""Run a function once, and note its kernels and its Python."""
