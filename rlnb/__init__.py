@@ -33,7 +33,7 @@ from rlnb.replay import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from rlnb.rollouts import Collector, collect, rollout, rollout_path
+from rlnb.rollouts import Collector, collect, rollout
 from rlnb.specs import rand, sampler, to_categorical, to_numpy, to_one_hot
 from rlnb.subsequence import select_subsequence, subsequence_graph
 from rlnb.targets import HardUpdate, SoftUpdate
@@ -76,7 +76,6 @@ __all__ = [
     "profile",
     "rand",
     "rollout",
-    "rollout_path",
     "sampler",
     "select_subsequence",
     "step_mdp",

@@ -19,8 +19,6 @@ from torchrl.envs import (
 )
 from torchrl.envs import utils as env_utils
 
-Step = Callable[[TensorDictBase], TensorDictBase]
-
 # The methods that each fast path stands in for. An env that replaces one of them keeps its own.
 STEP_METHODS = ("step", "_step_proc_data", "_assert_tensordict_shape")
 MDP_METHODS = ("step_and_maybe_reset", "_step_and_maybe_reset")
@@ -42,8 +40,7 @@ ENV_SETTINGS = (
 )
 TRANSFORM_SETTINGS = (
     *TRANSFORM_METHODS,
-    *("_in_keys", "_out_keys", "_in_keys_inv", "_missing_tolerance"),
-    *("step_count_key", "truncated_key", "init_key", "primers"),
+    *("_in_keys", "_out_keys", "_in_keys_inv"),
 )
 
 
@@ -64,9 +61,9 @@ frame_getter = attrgetter("_batch_size", "_td_dim_names")
 # Envs
 
 
-def own_step(env: EnvBase) -> Step:
+def own_step(env: EnvBase, data: TensorDictBase) -> TensorDictBase:
     """The method that an env's author wrote, which returns what goes under "next"."""
-    return env._step
+    return env._step(data)
 
 
 def own_reset(env: EnvBase, request: TensorDictBase) -> TensorDictBase:
@@ -80,7 +77,7 @@ def cache_of(env: EnvBase) -> dict[str, Any]:
     return vars(env).setdefault("_cache", {})
 
 
-def own_step_mdp(env: EnvBase) -> Step:
+def own_step_mdp(env: EnvBase) -> Callable[[TensorDictBase], TensorDictBase]:
     return env._step_mdp
 
 
@@ -207,18 +204,18 @@ def transforms_of(env: EnvBase) -> tuple[Transform, ...]:
     return (transform,)
 
 
-def transform_step(transform: Transform) -> Callable[..., TensorDictBase]:
-    return transform._step
+def transform_step(transform: Transform, data: TensorDictBase, outcome: TensorDictBase) -> Any:
+    return transform._step(data, outcome)
 
 
-def inverse_call(transform: Transform) -> Step:
-    return transform._inv_call
+def invert(transform: Transform, data: TensorDictBase) -> Any:
+    return transform._inv_call(data)
 
 
 # Policies
 
 
-def as_tensordict_policy(policy: Any, env: EnvBase, *, by_position: bool) -> Step:
+def as_tensordict_policy(policy: Any, env: EnvBase, *, by_position: bool) -> Any:
     """Wrap a function of tensors. ``rollout`` matches by position, a ``Collector`` by name."""
     return env_utils._make_compatible_policy(
         policy, env.observation_spec, env=env, fast_wrap=by_position

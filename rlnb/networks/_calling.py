@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from rlnb._internals.containers import find
 from rlnb._internals.modules import children_of, hooks_of, members_of, put, store
-from rlnb.networks._program import Step, lower, obstacle_everywhere, steps_of
+from rlnb.networks._program import LoweredStep, lower, obstacle_everywhere, steps_of
 from rlnb.networks._rules import KINDS, RULES
 
 
-def run_step(step: Step, data: TensorDictBase) -> TensorDictBase:
+def run_step(step: LoweredStep, data: TensorDictBase) -> TensorDictBase:
     """Fetches the inputs, calls the layer and stores the result. Any other step runs itself."""
     if step.function is None or type(data) is not TensorDict:
         return step.module(data)
@@ -37,7 +37,7 @@ def call_members(sequence: Any, data: TensorDictBase) -> TensorDictBase:
     """The `forward` of a sequence without options."""
     steps, lowers = [], obstacle_everywhere() is None
     for member in members_of(sequence).values():
-        steps += steps_of(member) if lowers else [Step(member)]
+        steps += steps_of(member) if lowers else [LoweredStep(member)]
     return _run_in_place(steps, data, sequence)
 
 
@@ -99,7 +99,7 @@ def _has_options(part: nn.Module) -> bool:
     return type(part) in KINDS or (rule is not None and bool(rule.covers or rule.is_random))
 
 
-def _run_in_place(steps: list[Step], data: TensorDictBase, whole: Any) -> TensorDictBase:
+def _run_in_place(steps: list[LoweredStep], data: TensorDictBase, whole: Any) -> TensorDictBase:
     try:
         for step in steps:
             if step.exploration is None or interaction_type() is not None:

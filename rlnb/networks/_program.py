@@ -31,7 +31,7 @@ class Values(dict[NestedKey, Tensor]):
         )
 
 
-class Step:
+class LoweredStep:
     """One module that reads and writes keys. Without a `function`, it needs a TensorDict."""
 
     function: Any = None  # (weights, *inputs) -> a tensor for each key that it writes
@@ -45,7 +45,7 @@ class Step:
         self.module, self.reads, self.writes = module, reads, writes
         self.layers: list[Any] = []
 
-    def blocked_by(self, part: Any, why: str) -> "Step":
+    def blocked_by(self, part: Any, why: str) -> "LoweredStep":
         self.obstacle, self.repeatable = self.obstacle or (part, why), False
         return self
 
@@ -68,7 +68,7 @@ class Step:
 class Program:
     """A module as a function of its weights and its inputs."""
 
-    def __init__(self, module: Any, steps: list[Step], owner: Any, wanted: Any = ()) -> None:
+    def __init__(self, module: Any, steps: list[LoweredStep], owner: Any, wanted: Any = ()) -> None:
         self.module, self.steps = module, steps
         self.owner = owner  # the module whose weights it takes: itself, or the actor that holds it
         self.wanted: Collection[NestedKey] = wanted  # the outputs that `only` asked for
@@ -155,7 +155,7 @@ class Program:
 def lower(module: Any, owner: Any = None) -> Program:
     """`module`, or any function of a TensorDict, as a `Program`. Lower it again for each call."""
     why = obstacle_everywhere()
-    steps = steps_of(module) if why is None else [Step(module).blocked_by(module, why)]
+    steps = steps_of(module) if why is None else [LoweredStep(module).blocked_by(module, why)]
     for index, step in enumerate(steps):
         if step.recurrent:
             states = step.module.out_keys[1:]  # which the fused kernel does not keep
@@ -180,7 +180,7 @@ def lower_actor(actor: Any) -> tuple[Program, Any] | None:
 
 def function_of(layer: nn.Module) -> Callable[..., Any]:
     """A layer of tensors, such as an MLP, as its bare arithmetic. It misses any later edit."""
-    return partial(_function_of(layer, Step(layer)), {})
+    return partial(_function_of(layer, LoweredStep(layer)), {})
 
 
 def obstacle_everywhere() -> str | None:
@@ -190,19 +190,19 @@ def obstacle_everywhere() -> str | None:
     return "global mode" if skip_existing() or private.has_global_hooks() else None
 
 
-def steps_of(module: Any) -> list[Step]:
+def steps_of(module: Any) -> list[LoweredStep]:
     """The walk over the modules that read and write keys."""
     kind = KINDS.get(type(module))
     if kind is None:
-        return [Step(module).blocked_by(module, "unknown")]
+        return [LoweredStep(module).blocked_by(module, "unknown")]
     if has_hooks(module) or (kind != "wrapper" and replaced_methods(module)):
-        return [Step(module).blocked_by(module, "hook")]
+        return [LoweredStep(module).blocked_by(module, "hook")]
     if kind in ("sequence", "actor") and private.runs_every_member(module):
         inner, exploration = list(members_of(module).values()), vars(module).get("exploration")
         if kind == "actor":
             only_last_draws = private.draws_sample(module) and not module.return_composite
             if type(inner[-1]) not in SAMPLERS or not only_last_draws:
-                return [Step(module).blocked_by(module, "options")]
+                return [LoweredStep(module).blocked_by(module, "options")]
             exploration = inner[-1].default_interaction_type
         steps = [step for member in inner for step in steps_of(member)]
         for step in steps if isinstance(exploration, InteractionType) else ():
@@ -210,7 +210,7 @@ def steps_of(module: Any) -> list[Step]:
             if not step.repeatable and not (kind == "actor" and step.module is inner[-1]):
                 step.exploration = exploration
         return steps
-    step = Step(module, *private.keys_of(module))
+    step = LoweredStep(module, *private.keys_of(module))
     if kind == "wrapper" and (layer := private.layer_in(module)) is not None:
         step.function = _function_of(layer, step)
         if type(layer) is nn.Identity:
@@ -226,7 +226,7 @@ def steps_of(module: Any) -> list[Step]:
     return [step]
 
 
-def _function_of(layer: Any, step: Step, after_linear: bool = False) -> Callable[..., Any]:
+def _function_of(layer: Any, step: LoweredStep, after_linear: bool = False) -> Callable[..., Any]:
     """The walk goes on inside a step, over layers of tensors. What it learns it notes in `step`."""
     rule = RULES.get(type(layer))
     if rule is None or has_hooks(layer) or (rule.covers and not rule.covers(layer)):
@@ -266,7 +266,7 @@ def _methods_of(kind: type) -> frozenset[str]:
     return _METHODS[kind]
 
 
-def _changed_by(step: Step) -> list[NestedKey]:
+def _changed_by(step: LoweredStep) -> list[NestedKey]:
     if type(step.module) is QValueModule and step.reads == step.writes[1:2]:
         return step.writes[::2]  # without a mask, it passes the values on as they are
     return step.writes
@@ -277,7 +277,7 @@ def _written(outputs: Any, data: Any) -> list[NestedKey]:
     return [key for key, x in entries if isinstance(x, Tensor) and x is not data.get(key, None)]
 
 
-def _reads_a_group(steps: list[Step]) -> bool:
+def _reads_a_group(steps: list[LoweredStep]) -> bool:
     """Whether a step may read, as a whole, a group in which another writes an entry."""
     nested = [key for step in steps for key in step.writes if isinstance(key, tuple)]
     groups = {unravel_key(key[:depth]) for key in nested for depth in range(1, len(key))}

@@ -1,4 +1,4 @@
-"""``collect``: the batches of a single-process ``Collector``, on rlnb's engine."""
+"""``collect``: the batches of a single-process ``Collector``, on rlnb's loop."""
 
 import math
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from torchrl.modules.tensordict_module.exploration import set_exploration_module
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
 from rlnb.explaining import Explanation
-from rlnb.rollouts.batches.layout import conform, has_new_entries, layout_of_step
-from rlnb.rollouts.batches.rows import Recorder
-from rlnb.rollouts.loop import Job, Runner
+from rlnb.rollouts.batches.layout import conform, layout_of_step
+from rlnb.rollouts.loop import Loop
 from rlnb.rollouts.stepping import checks
 from rlnb.rollouts.stepping.engine import Engine, move
-from rlnb.rollouts.stepping.random_actions import masks_of
+from rlnb.rollouts.stepping.job import Job
+from rlnb.rollouts.stepping.random_actions import followed_policy
 
 
 def collect(
@@ -86,7 +86,7 @@ class Collection:
     """
 
     # The pickles of earlier releases lack these.
-    _runner: Runner | None = None
+    _loop: Loop | None = None
     _capture: bool | None = None
     _draws_from_env = False
 
@@ -111,11 +111,9 @@ class Collection:
         self._frames_per_batch = steps_per_batch * env.batch_size.numel()
         self._trajectories = 0
         self._capture, self._draws_from_env = capture, draws_from_env
-        engine = self._current_runner().engine
+        self._data: TensorDictBase | None = None
         with torch.no_grad():
-            self._data: TensorDictBase | None = self._start()
-            checks.warn_of_lost_memory(policy, self._data)
-            self._layout = layout_of_step(engine, self._data)
+            self._lay_out(self._current_loop())
 
     def __iter__(self) -> "Collection":
         return self
@@ -133,9 +131,17 @@ class Collection:
     def __next__(self) -> TensorDictBase:
         if 0 <= self.total_frames <= self.frames:
             raise StopIteration
+        frames_left = self.total_frames - self.frames if self.total_frames >= 0 else math.inf
+        later = self._steps * (frames_left / self._frames_per_batch - 1)
+        at_random = self.frames < self.init_random_frames
+        job = Job(self._steps, later, at_random=at_random, new_ids=self._new_ids)
         try:
             with torch.no_grad(), set_exploration_type(self.exploration_type):
-                batch = self._gather()
+                loop = self._current_loop()
+                # Unset while the env runs ahead of it, so that an interrupt leads to a reset.
+                data, self._data = self._data, None
+                batch, data = loop.run(self._start() if data is None else data, job)
+                batch, self._data = conform(batch, self._layout), data
         except BaseException as error:
             checks.recover(self.env, error)
             if isinstance(error, StopIteration):  # a `for` loop would take it for the end
@@ -144,41 +150,22 @@ class Collection:
         self.frames += self._frames_per_batch
         return batch if self._device is None else move(batch, self._device)
 
-    def _gather(self) -> TensorDictBase:
-        runner = self._current_runner()
-        # Unset while the env runs ahead of it, so that an interrupt leads to a reset.
-        data, self._data = self._data, None
-        data = self._start() if data is None else data
-        frames_left = self.total_frames - self.frames if self.total_frames >= 0 else math.inf
-        job = Job(
-            self._steps,
-            later=self._steps * (frames_left / self._frames_per_batch - 1),
-            at_random=self.frames < self.init_random_frames,
-            new_ids=self._new_ids,
-        )
-        recorder = Recorder(data.ndim)
-        data = runner.run(data, job, recorder)
-        batch = conform(recorder.result(), self._layout)
-        self._data = data
-        return batch
-
-    def _current_runner(self) -> Runner:
-        if self._runner is None:
-            # A RandomPolicy would keep the first mask for ever.
-            policy = None if self._draws_from_env and masks_of(self.env) else self.policy
+    def _current_loop(self) -> Loop:
+        if self._loop is None:
+            policy = followed_policy(self.policy, self.env, self._draws_from_env)
             engine = Engine(self.env, policy, casts=self._casts, is_kept=True)
-            self._runner, self._route = Runner(engine, self._capture), engine.route
-        engine = self._runner.engine
-        engine.follow_env()
-        if engine.route is not self._route:
-            self._route = engine.route
-            if self._data is not None and has_new_entries(self.env, self._data):
-                self._data = self._start()  # only a reset can supply them
-                self._layout = layout_of_step(engine, self._data)
-        return self._runner
+            self._loop = Loop(engine, self._capture)
+        if self._loop.needs_reset(self._data):
+            self._lay_out(self._loop)
+        return self._loop
+
+    def _lay_out(self, loop: Loop) -> None:
+        self._data = self._start()
+        checks.warn_of_lost_memory(self.policy, self._data)
+        self._layout = layout_of_step(loop.engine, self._data)
 
     def _explanation(self) -> Explanation:
-        return self._current_runner().explanation(self, self._data)
+        return self._current_loop().replayer.explanation(self, self._data)
 
     def _start(self) -> TensorDictBase:
         data = copy_containers(self.env.reset())
@@ -199,7 +186,7 @@ class Collection:
         self._data = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # The runner holds closures over this env, so a copy makes its own. The pending step is
+        # The loop holds closures over this env, so a copy makes its own. The pending step is
         # cloned because its flags may be one shared tensor, and its arrays views of the env's.
         data = None if self._data is None else self._data.clone()
-        return {**vars(self), "_runner": None, "_route": None, "_data": data}
+        return {**vars(self), "_loop": None, "_data": data}

@@ -13,13 +13,13 @@ from torchrl.modules import RandomPolicy
 from rlnb._internals.collectors import Insides, backend_of_context
 from rlnb.explaining import Explanation, Reason
 from rlnb.rollouts.batches.copies import deep_copy
-from rlnb.rollouts.batches.layout import conform, has_new_entries, without_private
-from rlnb.rollouts.batches.rows import Recorder
-from rlnb.rollouts.loop import Job, Runner
+from rlnb.rollouts.batches.layout import conform, without_private
+from rlnb.rollouts.loop import Loop
 from rlnb.rollouts.recorded.memory import data_obstacles
 from rlnb.rollouts.stepping import checks
 from rlnb.rollouts.stepping.engine import Engine, move
-from rlnb.rollouts.stepping.random_actions import masks_of
+from rlnb.rollouts.stepping.job import Job
+from rlnb.rollouts.stepping.random_actions import followed_policy
 from rlnb.versions import untried
 
 _BACKEND_OPTIONS = ("backend", "backend_options", "num_collectors", "sync")
@@ -64,8 +64,8 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
     """
 
     capture: bool | None = None
-    _runner: Runner | None = None
-    _policy: Any = None  # that the runner was made for
+    _loop: Loop | None = None
+    _policy: Any = None  # that the loop was made for
     _last_explanation: Explanation | None = None
     _was_interrupted = _buffer_is_shrunk = False
 
@@ -85,7 +85,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
         )
         super().__init__(create_env_fn, policy, **options)
         if not self._obstacles():
-            self._current_runner()  # so that any later change of the env is seen as one
+            self._current_loop()  # so that any later change of the env is seen as one
 
     def _obstacles(self) -> list[Reason]:
         """The options that send each batch through TorchRL's own loop."""
@@ -112,30 +112,22 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
         if obstacles := tuple(self._obstacles()):
             facts = {"each step calls": "TorchRL's loop"}
             return Explanation(type(self).__name__, False, obstacles, facts)
-        # The runner of the last batch. A closed env must not be looked at: that might open it.
-        return (self._runner or self._current_runner()).explanation(self, Insides(self).pending)
+        # The loop of the last batch. A closed env must not be looked at: that might open it.
+        loop = self._loop or self._current_loop()
+        return loop.replayer.explanation(self, Insides(self).pending)
 
-    def _current_runner(self) -> Runner:
-        insides, runner = Insides(self), self._runner
-        if (
-            runner is None
-            or runner.engine.env is not self.env
-            or self._policy is not insides.policy
-        ):
-            self._policy = policy = insides.policy
-            if self._draws_from_env and masks_of(self.env):
-                policy = None  # a RandomPolicy keeps the first mask for ever
-            runner = Runner(Engine(self.env, policy, is_kept=True), self.capture)
-            self._runner, self._route = runner, runner.engine.route
+    def _current_loop(self) -> Loop:
+        insides, loop = Insides(self), self._loop
+        if loop is None or loop.engine.env is not self.env or self._policy is not insides.policy:
+            self._policy = insides.policy
+            policy = followed_policy(insides.policy, self.env, self._draws_from_env)
+            loop = self._loop = Loop(Engine(self.env, policy, is_kept=True), self.capture)
             self._lay_out(insides)
-        runner.engine.follow_env()
-        if runner.engine.route is not self._route:
-            self._route = runner.engine.route
-            if has_new_entries(self.env, insides.pending):  # only a reset can supply them
-                insides.start_again()
-                insides.lay_out_again()
-                self._lay_out(insides)
-        return runner
+        if loop.needs_reset(insides.pending):
+            insides.start_again()
+            insides.lay_out_again()
+            self._lay_out(insides)
+        return loop
 
     @torch.compiler.disable
     def rollout(self) -> TensorDictBase:
@@ -148,11 +140,11 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             if self._buffer_is_shrunk and (self.return_same_td or self._obstacles()):
                 insides.buffer, self._buffer_is_shrunk = deep_copy(insides.buffer), False
             if self._obstacles():
-                if self._runner is not None:  # its unset flags are one shared tensor
-                    self._runner, insides.pending = None, deep_copy(insides.pending)
+                if self._loop is not None:  # its unset flags are one shared tensor
+                    self._loop, insides.pending = None, deep_copy(insides.pending)
                 return super().rollout()
             with torch.no_grad():
-                return self._gather(insides)
+                return self._take_steps(insides)
         except BaseException as error:
             self._was_interrupted = True
             insides.forget_iterator()
@@ -160,12 +152,12 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
                 checks.recover(self.env, error)
             raise
 
-    def _gather(self, insides: Insides) -> TensorDictBase:
+    def _take_steps(self, insides: Insides) -> TensorDictBase:
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         if self.reset_at_each_iter:
             insides.reset_for_batch()
-        runner = self._current_runner()
+        loop = self._current_loop()
         job = Job(
             self.frames_per_batch,
             later=insides.frames_left / self.n_env - self.frames_per_batch,
@@ -173,10 +165,8 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             new_ids=insides.new_ids if self.track_traj_ids else None,
             lock=insides.weight_lock,
         )
-        recorder = Recorder(insides.pending.ndim)
         with set_exploration_type(self.exploration_type):
-            insides.pending = runner.run(insides.pending, job, recorder)
-        batch = recorder.result()
+            batch, insides.pending = loop.run(insides.pending, job)
         buffer = insides.buffer
         if buffer is None:
             batch = move(batch, self.storing_device)
@@ -207,7 +197,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
         while insides.begin_iteration():
             batch = self.rollout()
             insides.count_frames(batch.numel())
-            is_general = self._runner is None
+            is_general = self._loop is None
             if (
                 is_general
                 or self._has_private_keys
@@ -237,14 +227,14 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
         """Close the env, and free the recordings."""
-        if not self.closed and self._runner is not None:
+        if not self.closed and self._loop is not None:
             self._last_explanation = self._explanation()
         super().shutdown(*args, **kwargs)
-        self._runner = self._layout = None
+        self._loop = self._layout = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # The runner holds closures over this env, so a copy makes its own.
-        return {**vars(self), "_runner": None, "_route": None, "_layout": None}
+        # The loop holds closures over this env, so a copy makes its own.
+        return {**vars(self), "_loop": None, "_layout": None}
 
 
 class _CapturingCollector(Collector):

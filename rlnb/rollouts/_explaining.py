@@ -1,7 +1,6 @@
-"""``explain`` for envs and collectors, and ``rollout_path``. They ask the objects that step."""
+"""``explain`` for envs and collectors. They ask the objects that step."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
@@ -9,10 +8,9 @@ from torchrl.envs import EnvBase
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.rollouts._collect import Collection
 from rlnb.rollouts._collector import Collector
-from rlnb.rollouts.loop import Runner
-from rlnb.rollouts.stepping.checks import check_capture, check_env, check_policy
+from rlnb.rollouts.recorded.replayer import Replayer
+from rlnb.rollouts.stepping.checks import check_capture, check_policy
 from rlnb.rollouts.stepping.engine import Engine
-from rlnb.rollouts.stepping.routes import CALLS
 from rlnb.versions import untried
 
 
@@ -20,7 +18,7 @@ from rlnb.versions import untried
 def _explain_env(env: EnvBase, policy: Any = None, *, capture: bool | None = None) -> Explanation:
     check_policy(policy)
     check_capture(capture)
-    return Runner(Engine(env, policy), capture).explanation(env, None)
+    return Replayer(Engine(env, policy), capture).explanation(env, None)
 
 
 @explain.register(Collection)
@@ -43,32 +41,3 @@ def _explain_torchrls_collector(collector: BaseCollector) -> Explanation:
         return Explanation(name, True, (), facts)
     cure = "Use rlnb.Collector." if workers is False else "Pass collector_class=rlnb.Collector."
     return Explanation(name, False, (Reason(name, "It takes its steps in TorchRL's loop.", cure),))
-
-
-@dataclass(frozen=True)
-class RolloutPath:
-    """How an env is stepped, and why. Print it to read the reasons.
-
-    Attributes:
-        name: ``"gymnasium"`` if the Gymnasium env is called directly, ``"direct"`` if the env's
-            ``_step`` is, and ``"general"`` if TorchRL's public stepping methods are.
-        reasons: what each step calls, then the reasons that ``rlnb.explain(env, policy)`` gives.
-    """
-
-    name: Literal["gymnasium", "direct", "general"]
-    reasons: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return "\n".join([f"{self.name} path", *(f"- {reason}" for reason in self.reasons)])
-
-
-def rollout_path(env: EnvBase, policy: Any = None) -> RolloutPath:
-    """``rlnb.explain(env, policy)``, with a short name for the way in which ``env`` is stepped.
-
-    Every way gives the same data. This neither steps the env nor calls the policy.
-    """
-    check_env(env)
-    explanation = explain(env, policy)
-    calls = explanation.facts["each step calls"]
-    name: Any = next(name for name, words in CALLS.items() if words == calls)
-    return RolloutPath(name, (f"Each step calls {calls}.", *explanation.reasons))

@@ -1,7 +1,6 @@
-"""``rollout``: the arguments and the result of ``EnvBase.rollout``, on rlnb's engine."""
+"""``rollout``: the arguments and the result of ``EnvBase.rollout``, on rlnb's loop."""
 
 from collections.abc import Callable, Iterable, Sized
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import copy_containers
-from rlnb.rollouts._keeping import stepper_for
-from rlnb.rollouts.batches.rows import Recorder
-from rlnb.rollouts.loop import Job, Runner
+from rlnb.rollouts._keeping import run_on_kept_loop
+from rlnb.rollouts.loop import Loop
 from rlnb.rollouts.stepping import checks
-from rlnb.rollouts.stepping.engine import Engine, move
+from rlnb.rollouts.stepping.engine import Engine
+from rlnb.rollouts.stepping.job import Callback, Job
 from rlnb.rollouts.stepping.random_actions import Policy
 from rlnb.versions import untried
-
-Callback = Callable[[EnvBase, TensorDictBase], Any]
 
 _FEW_STEPS = 10  # too few to be worth looking for a recording
 
@@ -94,98 +91,38 @@ def rollout(
             raise ValueError("Pass a policy or actions, not both.")
         if isinstance(actions, Sized):
             max_steps = min(max_steps, checks.as_count("len(actions)", len(actions), least=1))
-        policy = _replay(env, actions)
+        policy = _play(env, actions)
     elif policy is not None and not trust_policy:
         policy = private.as_tensordict_policy(policy, env, by_position=True)
     if return_contiguous is None:
         return_contiguous = not private.has_dynamic_specs(env)
 
+    job = Job(max_steps, stands_alone=True, callback=callback, device=device)
+    job.dense = return_contiguous
     if break_when_all_done:
-        loop = _until_all_done
+        job.until = "all"
     elif break_when_any_done or break_when_any_done is None:
-        loop = _until_any_done
-    else:
-        loop = _through_resets
+        job.until = "any"
     try:
         data = None if tensordict is None else copy_containers(tensordict)
         data = env.reset(data, set_state=set_state) if auto_reset else env.maybe_reset(data)
         checks.warn_of_lost_memory(policy, data)
-        is_watched, data = callback is not None, copy_containers(data)
-        recorder = Recorder(data.ndim, return_contiguous, is_watched)
-        needs_each_step = is_watched or break_when_all_done or device is not None
-        chosen: AbstractContextManager[Engine | Runner]
-        if needs_each_step or torch.is_grad_enabled() or max_steps < _FEW_STEPS:
-            chosen = nullcontext(
-                Engine(env, policy, casts=auto_cast_to_device, is_watched=is_watched)
-            )
+        data = copy_containers(data)
+        if job.needs_each_row or torch.is_grad_enabled() or max_steps < _FEW_STEPS:
+            engine = Engine(env, policy, casts=auto_cast_to_device, is_watched=callback is not None)
+            result, _ = Loop(engine, capture).run(data, job, replays=False)
         else:
-            chosen = stepper_for(env, policy, auto_cast_to_device, capture)
-        with chosen as stepper:
-            if isinstance(stepper, Engine):
-                for row in loop(stepper, data, max_steps, callback):
-                    recorder.append(row if device is None else move(row, device))
-            else:
-                # As many steps are guessed to follow as earlier rollouts have taken.
-                job = Job(max_steps, later=stepper.steps, resets_last=False, follows_reset=True)
-                job.resets = loop is _through_resets
-                stepper.run(data, job, recorder)
+            result = run_on_kept_loop(env, policy, auto_cast_to_device, capture, data, job)
     except BaseException as error:
         checks.recover(env, error)
         raise
 
-    result = recorder.result()
     for key in truncation_keys:
         _truncate_last_step(result, key)
     return result if out is None else _write_into(out, result)
 
 
-def _until_any_done(
-    engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
-) -> Iterable[TensorDictBase]:
-    for remaining in reversed(range(max_steps)):
-        row, data, ended = engine.step(engine.act(data))
-        yield row
-        # One agent's flag does not end an episode that has a flag of its own at a higher level.
-        if not remaining or (ended and private.is_finished(engine.env, data)):
-            return
-        if callback is not None:
-            callback(engine.env, data)
-
-
-def _through_resets(
-    engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
-) -> Iterable[TensorDictBase]:
-    for remaining in reversed(range(max_steps)):
-        row, data, _ = engine.step(engine.act(data), resets=remaining > 0)
-        yield row
-        if remaining and callback is not None:
-            callback(engine.env, row)
-
-
-def _until_all_done(
-    engine: Engine, data: TensorDictBase, max_steps: int, callback: Callback | None
-) -> Iterable[TensorDictBase]:
-    running = None  # until some member has finished
-    previous: Any = None
-    for remaining in reversed(range(max_steps)):
-        row, data, ended = engine.step(engine.act(data))
-        if running is not None:
-            row.pop("_step", None)
-            row = torch.where(running.view(row.shape), row, previous)
-        yield (previous := row)
-        if not remaining:
-            return
-        if ended and (finished := private.finished_members(engine.env, data)) is not None:
-            running = ~finished if running is None else running & ~finished
-        if running is not None:
-            if not running.any():
-                return
-            data.set("_step", running)  # the env steps these members only
-        if callback is not None:
-            callback(engine.env, data)
-
-
-def _replay(env: EnvBase, actions: Iterable[Any]) -> Policy:
+def _play(env: EnvBase, actions: Iterable[Any]) -> Policy:
     key, remaining = next(iter(env.full_action_spec.keys())), iter(actions)
 
     def play(data: TensorDictBase) -> TensorDictBase:

@@ -24,7 +24,7 @@ from rlnb.subsequence._sequences import (
     is_standard,
     runs_as_actor,
 )
-from rlnb.subsequence._steps import Place, Step
+from rlnb.subsequence._steps import Place, KeyedStep
 
 Members = dict[str, TensorDictModuleBase]
 
@@ -32,7 +32,10 @@ _SAMPLERS = (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential)
 
 
 def build(
-    parent: TensorDictSequential, steps: list[Step], kept: Collection[int], asked: list[NestedKey]
+    parent: TensorDictSequential,
+    steps: list[KeyedStep],
+    kept: Collection[int],
+    asked: list[NestedKey],
 ) -> TensorDictSequential:
     """``parent`` with only the ``kept`` steps."""
     if "forward" in vars(parent):

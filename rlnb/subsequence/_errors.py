@@ -7,13 +7,13 @@ from tensordict import NestedKey
 
 from rlnb.subsequence._keys import key_set
 from rlnb.subsequence._passes import Flow, Value
-from rlnb.subsequence._steps import Step
+from rlnb.subsequence._steps import KeyedStep
 
 _DECLARE = "Declare its keys with WrapModule(function, in_keys=[...], out_keys=[...])."
 _MOST_LISTED = 8
 
 
-def require_known(arguments: dict[str, list[NestedKey]], steps: list[Step]) -> None:
+def require_known(arguments: dict[str, list[NestedKey]], steps: list[KeyedStep]) -> None:
     """Refuse a key that no step reads or writes."""
     known = dict.fromkeys(key for step in steps for key in (*step.reads, *step.writes))
     table = key_set(known)
@@ -26,7 +26,7 @@ def require_known(arguments: dict[str, list[NestedKey]], steps: list[Step]) -> N
                 )
 
 
-def _suggest(key: NestedKey, known: list[NestedKey], steps: list[Step]) -> str:
+def _suggest(key: NestedKey, known: list[NestedKey], steps: list[KeyedStep]) -> str:
     if close := get_close_matches(repr(key), list(map(repr, known)), n=1, cutoff=0.75):
         return f"Did you mean {close[0]}?"
     if opaque := next((step for step in steps if step.opaque), None):
@@ -34,7 +34,7 @@ def _suggest(key: NestedKey, known: list[NestedKey], steps: list[Step]) -> str:
     return f"The keys in use are {_listed(known)}."
 
 
-def require_whole_input(flow: Flow, opaque: Step) -> None:
+def require_whole_input(flow: Flow, opaque: KeyedStep) -> None:
     """With a step of unknown keys, only a selection that could run everything is safe."""
     if not all(flow.ready):
         raise ValueError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tensordict import NestedKey
 
 from rlnb.subsequence._keys import KeyTable, groups_of, key_set, outer_keys
-from rlnb.subsequence._steps import Step
+from rlnb.subsequence._steps import KeyedStep
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +22,7 @@ class Value:
 class Flow:
     """The forward pass: which value each step reads, and whether it can be computed."""
 
-    def __init__(self, steps: list[Step], given: list[NestedKey] | None) -> None:
+    def __init__(self, steps: list[KeyedStep], given: list[NestedKey] | None) -> None:
         inputs, _, _ = outer_keys((step.reads, step.writes) for step in steps)
         self.steps = steps
         self.inputs = key_set(inputs)
@@ -37,7 +37,7 @@ class Flow:
         for index, step in enumerate(steps):
             self._visit(index, step)
 
-    def _visit(self, index: int, step: Step) -> None:
+    def _visit(self, index: int, step: KeyedStep) -> None:
         reads = [
             value
             for key in step.reads

@@ -21,7 +21,7 @@ Place = tuple[str, ...]
 
 
 @dataclass(slots=True)
-class Step:
+class KeyedStep:
     module: TensorDictModuleBase
     place: Place  # its name in each sequence around it
     reads: list[NestedKey]
@@ -43,14 +43,14 @@ class Step:
         return getattr(inner, "__name__", type(inner).__name__)
 
 
-def flatten(sequence: TensorDictSequential) -> list[Step]:
-    steps: list[Step] = []
+def flatten(sequence: TensorDictSequential) -> list[KeyedStep]:
+    steps: list[KeyedStep] = []
     _add_members(sequence, (), steps)
     _add_hidden_writes(steps)
     return steps
 
 
-def _add_members(sequence: TensorDictSequential, place: Place, steps: list[Step]) -> None:
+def _add_members(sequence: TensorDictSequential, place: Place, steps: list[KeyedStep]) -> None:
     members = members_of(sequence)
     # A probabilistic sequence stores the option, but runs every member.
     tolerant = sequence.partial_tolerant and not runs_as_actor(sequence)
@@ -75,8 +75,8 @@ def _can_enter(module: nn.Module) -> bool:
     return is_standard(module) and not has_hooks(module) and not hides_outputs(module)
 
 
-def _describe(module: TensorDictModuleBase, place: Place) -> Step:
-    step = Step(module, place, real_keys(module.in_keys), real_keys(module.out_keys))
+def _describe(module: TensorDictModuleBase, place: Place) -> KeyedStep:
+    step = KeyedStep(module, place, real_keys(module.in_keys), real_keys(module.out_keys))
     step.opaque = not (step.reads or module.out_keys)
     if type(module) is not TensorDictModule:
         for part in module.modules():
@@ -89,7 +89,7 @@ def _describe(module: TensorDictModuleBase, place: Place) -> Step:
     return step
 
 
-def _add_hidden_writes(steps: list[Step]) -> None:
+def _add_hidden_writes(steps: list[KeyedStep]) -> None:
     """``select_out_keys`` hides a new entry, but lets a module replace one that exists."""
     hiding = [(step, hidden) for step in steps if (hidden := _hidden_outputs(step))]
     if not hiding:
@@ -102,7 +102,7 @@ def _add_hidden_writes(steps: list[Step]) -> None:
         step.writes += replaced
 
 
-def _hidden_outputs(step: Step) -> list[NestedKey]:
+def _hidden_outputs(step: KeyedStep) -> list[NestedKey]:
     module = step.module
     if not isinstance(module, TensorDictModule) or module.out_keys_source is module.out_keys:
         return []

@@ -45,7 +45,7 @@ def test_an_envs_own_methods():
     assert "done" not in data
     private.complete_flags(env, data)
     assert not data["done"]
-    outcome = private.own_step(env)(data).set("reward", torch.tensor(1.0))
+    outcome = private.own_step(env, data).set("reward", torch.tensor(1.0))
     assert private.complete_outcome(env, outcome)["reward"].shape == (1,)
     following = private.own_step_mdp(env)(data.set("next", outcome))
     assert set(following.keys()) == {"observation", "action", "done", "terminated"}
@@ -97,8 +97,8 @@ def test_transforms():
         counter,
     )
     data = TensorDict(observation=torch.ones(1), action=torch.ones(1))
-    assert private.transform_step(scale)(None, data)["observation"] == 2
-    assert private.inverse_call(scale)(data)["action"] == 0.5
+    assert private.transform_step(scale, None, data)["observation"] == 2
+    assert private.invert(scale, data)["action"] == 0.5
 
 
 def test_as_tensordict_policy():

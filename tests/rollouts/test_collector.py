@@ -259,7 +259,7 @@ def test_workers_replay_their_steps_with_the_latest_weights():
 
 def make_pendulum():
     """Called in each worker, where it also has the few steps of a test recorded."""
-    rlnb.rollouts.loop.PAYBACK = 0
+    rlnb.rollouts.recorded.replayer.PAYBACK = 0
     return pendulum()
 
 

@@ -47,7 +47,7 @@ OWN_IDS = {"multi-key", "nested, root done", "serial teams"}
 
 @pytest.mark.parametrize(("path", "name"), [(p, name) for p in PATHS for name in PATHS[p]])
 def test_until_any_episode_ends(path, name):
-    assert rlnb.rollout_path(*seeded(ZOO[name])).name == path
+    assert path in rlnb.explain(*seeded(ZOO[name])).facts["each step calls"]
     assert_rollouts_agree(ZOO[name])
 
 

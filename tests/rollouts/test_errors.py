@@ -80,7 +80,7 @@ def test_bad_arguments_of_collect(options, error, words):
         rlnb.collect(Untouchable(), **{"frames_per_batch": 3, **options})
 
 
-@pytest.mark.parametrize("run", [*RUNS.values(), rlnb.rollout_path])
+@pytest.mark.parametrize("run", RUNS.values())
 @pytest.mark.parametrize("env", [gymnasium.make("Pendulum-v1"), Walk])
 def test_not_an_env(run, env):
     with pytest.raises(TypeError, match="GymWrapper"):

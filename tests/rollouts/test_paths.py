@@ -1,4 +1,4 @@
-"""`rollout_path` says what happens, and no fast path skips the user's code."""
+"""`explain` says what happens, and no fast path skips the user's code."""
 
 import pytest
 import torch
@@ -17,9 +17,9 @@ from tests.rollouts.zoo import ZOO
 
 
 def test_the_report():
-    assert str(rlnb.rollout_path(*seeded(ZOO["normalised"]))).splitlines() == [
-        "gymnasium path",
-        "- Each step calls Gymnasium's step, without TorchRL's wrapper.",
+    assert str(rlnb.explain(*seeded(ZOO["normalised"]))).splitlines() == [
+        "TransformedEnv takes the fast path.",
+        "  each step calls: Gymnasium's step, without TorchRL's wrapper",
     ]
 
 
@@ -37,7 +37,7 @@ def test_the_report():
     ],
 )
 def test_the_reason_for_a_slower_path(name, words):
-    assert words in str(rlnb.rollout_path(*seeded(ZOO[name])))
+    assert words in str(rlnb.explain(*seeded(ZOO[name])))
 
 
 def test_a_hook_is_a_reason():
@@ -50,7 +50,7 @@ def test_a_hook_is_a_reason():
 def test_asking_draws_no_random_number():
     env, policy = seeded(ZOO["pendulum, tanh-normal"])
     state = torch.get_rng_state()
-    rlnb.rollout_path(env, policy)
+    rlnb.explain(env, policy)
     assert torch.equal(torch.get_rng_state(), state)
 
 

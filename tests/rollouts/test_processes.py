@@ -36,7 +36,7 @@ def from_seed(env, run):
 
 def test_a_parallel_env_gives_torchrls_data(env):
     policy = dqn_policy(MEMBERS[0]())
-    assert rlnb.rollout_path(env).name == "general"
+    assert "public" in rlnb.explain(env).facts["each step calls"]
     for mode in ({}, {"break_when_any_done": False}, {"break_when_all_done": True}):
         expected = from_seed(env, partial(env.rollout, 8, policy, **mode))
         assert_same(expected, from_seed(env, partial(rlnb.rollout, env, 8, policy, **mode)))

@@ -131,18 +131,11 @@ def test_noise_with_a_state():
 
 
 @early
-def test_a_policy_is_replayed_alone_if_the_env_cannot_be():
+def test_a_torch_env_is_not_recorded_by_default():
     explanation = collect_both(RANDOM_POLICIES["tanh-normal, log-probability"])
-    assert explanation.facts["the policy is"] == "replayed"
     assert [(each.where, each.cure) for each in explanation.reasons] == [
         ("Walk", "Pass capture=True to record it too.")
     ]
-
-
-@early
-@pytest.mark.parametrize("name", ["batch, lstm", "batch, gru", "cue recall"])
-def test_a_recurrent_policy_is_replayed_alone(name):
-    assert collect_both(ZOO[name]).facts["the policy is"] == "replayed"
 
 
 @early
@@ -152,7 +145,6 @@ def test_an_env_that_assigns_its_state_is_told_the_line_and_the_cure():
     assert "cue_recall.py:" in reason.where
     assert "`time`" in reason.cause
     assert "copy_" in reason.cure
-    assert explanation.facts["the policy is"] == "replayed"
 
 
 @early
@@ -194,7 +186,7 @@ EDITS = {
 
 
 @early
-@pytest.mark.parametrize("make_env", [pendulum, Walk], ids=["whole step", "policy alone"])
+@pytest.mark.parametrize("make_env", [pendulum, Walk], ids=["whole step", "not recorded"])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_a_policy_that_is_edited_between_batches(edit, make_env):
     def make():

@@ -274,5 +274,5 @@ SPACES = {
     "text": (spaces.Dict(a=box, b=spaces.Text(4)), box),
 }
 
-PATHS = {"gymnasium": GYMNASIUM, "direct": DIRECT, "general": GENERAL}
+PATHS = {"Gymnasium": GYMNASIUM, "_step": DIRECT, "public": GENERAL}
 ZOO = GYMNASIUM | DIRECT | GENERAL

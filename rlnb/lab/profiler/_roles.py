@@ -43,11 +43,8 @@ _BY_NAME = [
     (Role.BUFFER, "torchrl.data.replay_buffers* rlnb.replay* stable_baselines3.common.buffers:*"),
     (Role.KEYED_MODULE, "tensordict.nn.*:forward tensordict.nn.common:* torchrl.modules.*"),
     (Role.KEYED_MODULE, "torchrl.envs.utils:forward rlnb.subsequence*:forward"),
-    (
-        Role.WRAPPER,
-        "rlnb.rollouts.stepping.direct:* rlnb.rollouts.stepping.gym:* rlnb.rollouts.stepping.resets:*",
-    ),
-    (Role.WRAPPER, "rlnb.rollouts.stepping.transforms:* rlnb.rollouts.stepping.random_actions:act"),
+    (Role.WRAPPER, "rlnb.rollouts.stepping.direct:* rlnb.rollouts.stepping.gym:*"),
+    (Role.WRAPPER, "rlnb.rollouts.stepping.resets:* rlnb.rollouts.stepping.random_actions:act"),
     (Role.STEPPING, "torchrl.*:rollout torchrl.envs.*:_rollout_* rlnb.rollouts*"),
     (Role.COLLECTION, "torchrl.collectors.*"),
     (Role.ENV, "gymnasium.* gym.* dm_control.* pettingzoo.* vmas.* torchrl.envs.custom.*"),

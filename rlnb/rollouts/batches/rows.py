@@ -1,4 +1,4 @@
-"""Stacking the recorded steps, once."""
+"""Stacking the rows of a batch, once."""
 
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -120,7 +120,7 @@ def _concatenate(chunks: list[Any], dim: int) -> Any:
     return new_tensordict(entries, torch.Size(batch_size), device_of(first), names_of(first))
 
 
-class Recorder:
+class Rows:
     """Gathers steps, and returns them as one TensorDict whose last dimension is "time".
 
     Args:
@@ -151,7 +151,7 @@ class Recorder:
             self.chunks.append(self._stack(self.rows))
             self.rows = []
 
-    def result(self) -> TensorDictBase:
+    def stacked(self) -> TensorDictBase:
         self._pack()
         chunks = self.chunks
         if len(chunks) == 1:

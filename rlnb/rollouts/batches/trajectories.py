@@ -1,17 +1,13 @@
 """A new trajectory id for each new episode."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb._internals.containers import new_tensordict
-
-# (how many, on which device) -> ids that have not been used
-NewIds = Callable[[int, Any], Tensor]
+from rlnb.rollouts.stepping.job import NewIds
 
 
 def _outermost(done_keys: list[Any]) -> list[Any]:

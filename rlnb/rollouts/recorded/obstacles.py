@@ -55,7 +55,7 @@ def policy_obstacles(engine: Engine, capture: bool | None) -> list[Reason]:
 
 
 def env_obstacles(engine: Engine, capture: bool | None) -> list[Reason]:
-    """Why the env's part of a step is not recorded, though the policy may be."""
+    """Why the env's part of a step is not recorded."""
     route, name = engine.route, type(engine.route.inner).__name__
     if route.reasons:
         return route.reasons

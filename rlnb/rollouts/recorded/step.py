@@ -6,25 +6,22 @@ that are recorded close over no object of the engine that changes, since a recor
 while all that it saw stays as it was.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from math import nan
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
 
-from rlnb._internals.containers import copy_containers, entries_of
+from rlnb._internals.containers import copy_containers
 from rlnb._internals.tensors import edit_count
 from rlnb.explaining import Reason
 from rlnb.rollouts.batches.copies import deep_copy
 from rlnb.rollouts.recorded.memory import Inputs, is_like, is_plain, lay_out, leaves
 from rlnb.rollouts.recorded.obstacles import runs_foreign_simulator
 from rlnb.rollouts.recorded.parts import Part
-from rlnb.rollouts.stepping.engine import Engine
+from rlnb.rollouts.stepping.engine import Engine, Transition
+from rlnb.rollouts.stepping.job import NO_LOCK
 from rlnb.rollouts.stepping.random_actions import Policy
-
-Step = tuple[TensorDictBase, TensorDictBase, bool]  # as `Engine.step` returns it
-NO_LOCK: AbstractContextManager[Any] = nullcontext()
 
 _SMALL_BYTES = 1 << 16
 _CHANGING = Reason("the data", "Its keys, shapes or dtypes differ from one step to the next.")
@@ -38,42 +35,6 @@ def _act(policy: Policy, data: TensorDictBase) -> Any:
 
 def _versions(data: TensorDictBase) -> dict[Any, float]:
     return {path: edit_count(value, nan) for path, value in leaves(data).items() if is_plain(value)}
-
-
-class RecordedPolicy:
-    """The policy alone, for an env that cannot be recorded. Making one calls the policy once."""
-
-    def __init__(self, policy: Policy, data: TensorDictBase) -> None:
-        self.inputs = Inputs(data)
-        before, versions = self.inputs.data, _versions(self.inputs.data)
-        self.part = Part(lambda: (_act(policy, before),), before)
-        (acted,) = self.part.results
-        self.first, self.reasons, self.has_failed = deep_copy(acted), self.part.reasons, False
-        found, given = leaves(acted), self.inputs.tensors
-        if not found.keys() >= given.keys():
-            self.reasons.append(_CHANGING)
-        if not self.reasons:
-            later = _versions(acted)
-            written = [p for p in found if found[p] is not given.get(p) or later[p] != versions[p]]
-            self.outputs = acted.select(*written)
-
-    def act(self, data: TensorDictBase) -> TensorDictBase | None:
-        """``policy(data)``; or None, with nothing done, if the recording does not hold."""
-        self.has_failed = True
-        if not (self.part.is_current() and self.inputs.load(data)):
-            return None
-        if not self.part.replay():
-            return deep_copy(self.part.misfits[0])
-        self.has_failed = False
-        return _merge(data, self.outputs)
-
-
-def _merge(data: Any, outputs: Any) -> Any:
-    entries = entries_of(data)
-    for key, value in entries_of(outputs).items():
-        is_shared_group = type(value) is TensorDict and key in entries
-        entries[key] = _merge(entries[key], value) if is_shared_group else deep_copy(value)
-    return data
 
 
 class RecordedStep:
@@ -116,7 +77,7 @@ class RecordedStep:
             self._connect(leaves(following))
             self.simulate = direct.gym.bind(given, raw) if direct.gym else None
 
-    def _conclude(self, stepped: TensorDictBase, inputs: Any) -> Step:
+    def _conclude(self, stepped: TensorDictBase, inputs: Any) -> Transition:
         row, ended = self.engine.copier.row(stepped, inputs)
         self.engine.copier.forget()
         return row, self.engine.advance.successor(stepped), ended
@@ -181,7 +142,7 @@ class RecordedStep:
         self.has_failed = self.stepping is not None and not self.stepping.replay()
         return not self.has_failed
 
-    def finish_step(self) -> Step | None:
+    def finish_step(self) -> Transition | None:
         """Complete the step in which a part gave something that does not fit, if one did."""
         if self.acting.misfits:
             acted = deep_copy(self.acting.misfits[0])

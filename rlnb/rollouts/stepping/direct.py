@@ -75,16 +75,12 @@ class DirectStep:
     def __init__(self, env: EnvBase, route: Route, share_flags: bool) -> None:
         self.env, self.inner = env, route.inner
         self.batch_size = env.batch_size if env.batch_locked or env.batch_size else None
-        # Gymnasium and the engine's transforms leave their input alone, and give the right shapes.
-        self.is_well_formed = route.uses_gym and None not in route.fast_steps and not route.inverses
+        # Gymnasium leaves its input alone, and gives the right shapes.
+        self.is_well_formed = route.uses_gym and not route.transforms
         share_flags = share_flags and self.is_well_formed
         self.gym = gym_step(route.inner, share_flags) if route.uses_gym else None
         self.constant = self.gym.constant if self.gym else None
-        self.inner_step = private.own_step(route.inner)
-        self.inverses = [private.inverse_call(each) for each in route.inverses]
-        own_steps = [private.transform_step(each) for each in route.transforms]
-        pairs = zip(route.fast_steps, own_steps, strict=True)
-        self.steps = [(fast or own, own) for fast, own in pairs]
+        self.transforms, self.inverses = route.transforms, route.inverses
         if not self.is_well_formed:
             rewards = env.full_reward_spec
             self.has_rewards = ShapeCheck(rewards).passes
@@ -102,12 +98,12 @@ class DirectStep:
     def invert(self, data: TensorDict) -> Any:
         """What the env inside the transforms is given."""
         data = copy_containers(data)
-        for invert in self.inverses:
-            data = invert(data)
+        for transform in self.inverses:
+            data = private.invert(transform, data)
         return data
 
     def _step_inner(self, data: TensorDict) -> TensorDictBase:
-        outcome = self.inner_step(data)
+        outcome = private.own_step(self.inner, data)
         if type(outcome) is TensorDict:
             # The env may return one container at every step, and entries are about to be added.
             return new_like(outcome, entries_of(outcome).copy())
@@ -128,8 +124,8 @@ class DirectStep:
             _add_presets(outcome, presets)
             if not self.gym and not self.has_inner_flags(outcome):
                 private.complete_flags(self.inner, outcome)
-            for step, own_step in self.steps:
-                outcome = (step if type(outcome) is TensorDict else own_step)(given, outcome)
+            for transform in self.transforms:
+                outcome = private.transform_step(transform, given, outcome)
         if not self.is_well_formed and not self.is_complete(outcome):
             outcome = self._complete(outcome)
         if presets is not None:

@@ -2,7 +2,7 @@
 
 Two streams of data pass through it. The *live* TensorDict goes from the policy to the env and on
 to the next step, and holds the very tensors that they made. Each step also leaves a *row*, a copy
-that only the record sees.
+that only the batch sees.
 """
 
 from functools import cached_property
@@ -22,6 +22,9 @@ from rlnb.rollouts.stepping.direct import DirectStep
 from rlnb.rollouts.stepping.random_actions import Policy, random_policy
 from rlnb.rollouts.stepping.resets import Reset
 from rlnb.rollouts.stepping.routes import Settings, route_for
+
+# The row for the batch, the input of the next step, and whether an episode may have ended.
+Transition = tuple[TensorDictBase, TensorDictBase, bool]
 
 
 def move(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:
@@ -85,7 +88,7 @@ class Engine:
         self.direct = None
         if self.route.is_direct:
             self.direct = DirectStep(env, self.route, share_flags=not self.is_exposed)
-        self.transition = self.direct.step if self.direct else env.step
+        self.step_env = self.direct.step if self.direct else env.step
         self.hook = private.post_step_hook(env)
         self.advance = Advance(env)
         # These may begin a new episode when no flag of the step is set.
@@ -132,14 +135,8 @@ class Engine:
             return given
         return _move_back(given, data) if self.device is None else move(given, self.device)
 
-    def step(
-        self, data: TensorDictBase, resets: bool = False
-    ) -> tuple[TensorDictBase, TensorDictBase, bool]:
-        """Take the action in ``data``.
-
-        Returns the row to record, the input of the next step, and whether an episode may have
-        ended. With ``resets``, finished episodes are replaced by new ones in that input.
-        """
+    def step(self, data: TensorDictBase, resets: bool = False) -> Transition:
+        """Take the action in ``data``. With ``resets``, finished episodes are replaced."""
         if self.is_exposed:
             self.follow_env()
         inputs = self.copier.save(data)  # before the env can write to them
@@ -166,7 +163,7 @@ class Engine:
             if resets and self.route.delegates:  # some envs insist on resetting themselves
                 stepped, following = self.env.step_and_maybe_reset(data)
             else:
-                stepped = self.transition(data)
+                stepped = self.step_env(data)
         except Exception as error:
             checks.explain_env_failure(error, self.env, data)
             checks.add_note(error, f"The env raised this at step {self.steps}.")

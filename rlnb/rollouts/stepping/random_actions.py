@@ -37,6 +37,11 @@ def masks_of(env: EnvBase) -> dict[Any, Any]:
     return dict(each.in_keys for each in transforms if isinstance(each, ActionMask))
 
 
+def followed_policy(policy: Any, env: EnvBase, draws_from_env: bool) -> Any:
+    """A collector's policy. None stands for a `RandomPolicy` that would keep the first mask."""
+    return None if draws_from_env and masks_of(env) else policy
+
+
 def random_policy(env: EnvBase) -> Policy:
     act, masks = _unmasked_policy(env), masks_of(env)
     if not masks:

@@ -26,14 +26,7 @@ from rlnb._internals import rollouts as private
 from rlnb._internals.specs import specs_of
 from rlnb.explaining import Reason
 from rlnb.rollouts.stepping.checks import check_spaces
-from rlnb.rollouts.stepping.transforms import TransformStep, fast_step
 from rlnb.versions import untried
-
-CALLS = {
-    "gymnasium": "Gymnasium's step, without TorchRL's wrapper",
-    "direct": "the env's _step, without env.step around it",
-    "general": "the env's own public methods",
-}
 
 
 @dataclass
@@ -47,13 +40,16 @@ class Route:
     has_reset_rule: bool = False  # whether its `maybe_reset` must be asked, whatever the flags
     has_dynamic_specs: bool = False
     transforms: tuple[Transform, ...] = ()
-    fast_steps: list[TransformStep | None] = field(default_factory=list)  # one for each transform
     inverses: list[Transform] = field(default_factory=list)  # in the order in which they run
     reasons: list[Reason] = field(default_factory=list)
 
     @property
     def calls(self) -> str:
-        return CALLS["gymnasium" if self.uses_gym else "direct" if self.is_direct else "general"]
+        if self.uses_gym:
+            return "Gymnasium's step, without TorchRL's wrapper"
+        if self.is_direct:
+            return "the env's _step, without env.step around it"
+        return "the env's own public methods"
 
 
 def envs_in(env: EnvBase) -> Iterator[EnvBase]:
@@ -119,9 +115,7 @@ def _unpack_transforms(env: TransformedEnv, route: Route) -> None:
             return
         if transform.in_keys_inv != []:
             inverses.append(transform)
-    is_flat = all(type(key) is str for key in env.done_keys) and "done" in env.base_env.done_keys
     route.inner, route.transforms, route.inverses = env.base_env, transforms, inverses
-    route.fast_steps = [fast_step(each) if is_flat else None for each in transforms]
 
 
 def _find_gym(route: Route) -> None:
