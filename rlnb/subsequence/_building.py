@@ -24,7 +24,7 @@ from rlnb.subsequence._sequences import (
     is_standard,
     runs_as_actor,
 )
-from rlnb.subsequence._steps import Place, KeyedStep
+from rlnb.subsequence._steps import KeyedStep, Place
 
 Members = dict[str, TensorDictModuleBase]
 
