@@ -10,6 +10,10 @@ dependencies:
   - matplotlib-base>=3.8
   - jupyterlab>=4.2
   - ipywidgets>=7.7
+  - pandas>=2.0
+  - scipy>=1.11
+  - joblib>=1.4
+  - tqdm
   - pip
   - pip:
       # This brings TorchRL from PyPI; conda-forge's is several releases behind.

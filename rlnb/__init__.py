@@ -3,6 +3,7 @@
 from rlnb import _moved  # noqa: F401  (it lets older pickles open)
 from rlnb.advantages import GAE
 from rlnb.batching import loop_map, vmap
+from rlnb.experiments import EpisodeReturns, Results, evaluate, experiment
 from rlnb.explaining import explain
 from rlnb.lab import Candidate, Comparison, Sweep, compare, explore, sweep
 from rlnb.lab.profiler import profile
@@ -48,6 +49,7 @@ __all__ = [
     "DQNLoss",
     "DiscreteIQLLoss",
     "DiscreteSACLoss",
+    "EpisodeReturns",
     "FQLLoss",
     "HardUpdate",
     "IQLLoss",
@@ -55,6 +57,7 @@ __all__ = [
     "PrioritizedSliceSampler",
     "REDQLoss",
     "ReplayBuffer",
+    "Results",
     "SACLoss",
     "SliceSampler",
     "SoftUpdate",
@@ -68,6 +71,8 @@ __all__ = [
     "capture",
     "collect",
     "compare",
+    "evaluate",
+    "experiment",
     "explain",
     "explore",
     "loop_map",

@@ -39,7 +39,8 @@ before, loaded = snapshot(), set(sys.modules)
 from rlnb import *
 after = snapshot()
 print("changed:", *[name for name in before if before[name] != after[name]])
-print("loaded:", *sorted({"matplotlib", "ipywidgets", "IPython"} & set(sys.modules)))
+heavy = {"matplotlib", "ipywidgets", "IPython", "pandas", "joblib"}
+print("loaded:", *sorted(heavy & set(sys.modules)))
 """
 
 
@@ -59,7 +60,7 @@ def imports(path):
 def layer(name):
     if name in ("explaining", "recording"):  # The profiler asks these two what ran, and why.
         return "mechanism"
-    return name if name in ("_internals", "lab", "lessons") else "technique"
+    return name if name in ("_internals", "experiments", "lab", "lessons") else "technique"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,157 @@
+"""Making runs, in whichever process this is."""
+
+import inspect
+import json
+import platform
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from rlnb.experiments._run import BadRow, Row, as_row
+from rlnb.lab._machine import using_threads
+from rlnb.seeding import seeded
+
+_PACKAGES = ("rlnb", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "stable_baselines3")
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The process-wide settings of torch that change results. Each run starts with the caller's."""
+
+    threads: int
+    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    precision: str = field(default_factory=torch.get_float32_matmul_precision)
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        outer = Numerics(self.threads)
+        self.set()
+        try:
+            with using_threads(self.threads), torch.enable_grad():
+                yield
+        finally:
+            outer.set()
+
+    def set(self) -> None:
+        torch.set_default_dtype(self.dtype)
+        if torch.get_float32_matmul_precision() != self.precision:
+            torch.set_float32_matmul_precision(self.precision)
+        if torch.are_deterministic_algorithms_enabled() != self.deterministic:
+            torch.use_deterministic_algorithms(self.deterministic)  # imports Inductor: seconds
+
+
+@dataclass(frozen=True)
+class Work:
+    """The user's side of a job: what to call, and the arguments of each run, with its seed."""
+
+    function: Callable[..., Any]
+    build: Callable[..., Any] | None
+    members: list[dict[str, Any]]
+
+
+@dataclass
+class Outcome:
+    """What comes back from one run. It holds none of the user's objects."""
+
+    rows: list[Row] = field(default_factory=list)
+    traceback: str | None = None
+    bad_row: str | None = None
+    seconds: float | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+Report = Callable[[int, list[Row]], None]  # called with a member's index and its new rows
+
+
+def run_job(work: Work, numerics: Numerics, report: Report) -> list[Outcome]:
+    """An outcome for each member of the job."""
+    return [_run_alone(work, index, numerics, report) for index in range(len(work.members))]
+
+
+def _run_alone(work: Work, index: int, numerics: Numerics, report: Report) -> Outcome:
+    outcome = Outcome(versions=versions() | {"threads": str(numerics.threads)})
+    rows, arguments = outcome.rows, {k: _copy(v) for k, v in work.members[index].items()}
+    started = due = perf_counter()
+    reported = 0
+    try:
+        with numerics.applied(), seeded(arguments["seed"]):
+            for given in _rows_of(_call(work, arguments)):
+                rows.append(as_row(given, arguments))
+                if perf_counter() >= due:
+                    report(index, rows[reported:])
+                    reported, due = len(rows), perf_counter() + _SECONDS_BETWEEN_REPORTS
+        if not any(rows):
+            raise BadRow('The function gave no numbers. Yield or return a dict: {"return": ...}.')
+    except (Exception, SystemExit) as error:
+        outcome.traceback = _traceback_of(error)
+        outcome.bad_row = str(error) if isinstance(error, BadRow) else None
+    outcome.seconds = perf_counter() - started
+    return outcome
+
+
+def _copy(setting: Any) -> Any:
+    """So that a run which changes a list or a network leaves it as it was for the next."""
+    try:
+        return setting if type(setting) is object else deepcopy(setting)
+    except Exception:  # such as a module
+        return setting
+
+
+def _call(work: Work, arguments: dict[str, Any]) -> Any:
+    if work.build is None:
+        return work.function(**arguments)
+    parts = work.build(**arguments)
+    return work.function(*parts) if isinstance(parts, tuple | list) else work.function(parts)
+
+
+def _rows_of(result: Any) -> Iterable[Any]:
+    if inspect.isgenerator(result):
+        result = yield from result  # A generator may return a last row.
+    if isinstance(result, list | Iterator) and not isinstance(result, Mapping):
+        yield from result
+    elif result is not None:
+        yield result
+
+
+def _traceback_of(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {
+        "python": platform.python_version(),
+        "platform": f"{sys.platform} {platform.machine()}",
+    }
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
+
+
+@dataclass(frozen=True)
+class LiveFiles:
+    """A `Report` that appends rows to files, from which the notebook draws runs under way."""
+
+    paths: list[Path] | None
+
+    def __call__(self, index: int, rows: list[Row]) -> None:
+        if self.paths:
+            # Another machine has no such folder. Its rows show when the run ends.
+            with suppress(OSError), self.paths[index].open("a") as file:
+                file.write(json.dumps(rows) + "\n")
