@@ -10,9 +10,9 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
+from rlnb.benchmarks.rows import ROWS
 from rlnb.lab import Benchmark, start
 from rlnb.lab._reports import load_report, report_table, run_benchmarks
-from rlnb.lessons import gather
 from rlnb.lessons._notebooks import copy_notebooks, refresh_notebook
 
 __all__: list[str] = []
@@ -41,11 +41,10 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _choose(prefixes: Sequence[str], has_gpu: bool) -> list[Benchmark]:
-    known = gather("BENCHMARKS")
-    runnable = [benchmark for benchmark in known if has_gpu or benchmark.device == "cpu"]
+    runnable = [benchmark for benchmark in ROWS if has_gpu or benchmark.device == "cpu"]
     for prefix in prefixes:
-        if not any(benchmark.name.startswith(prefix) for benchmark in known):
-            groups = ", ".join(dict.fromkeys(b.name.split("/")[0] for b in known))
+        if not any(benchmark.name.startswith(prefix) for benchmark in ROWS):
+            groups = ", ".join(dict.fromkeys(b.name.split("/")[0] for b in ROWS))
             raise ValueError(f"No benchmark starts with {prefix!r}. Try {groups}, or --list.")
         if not any(benchmark.name.startswith(prefix) for benchmark in runnable):
             raise ValueError(f"{prefix!r} needs a CUDA device, and torch finds none.")

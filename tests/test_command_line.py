@@ -18,7 +18,7 @@ def ones():
 
 
 BENCHMARKS = [
-    Benchmark("sum/right", "Agrees", lambda: {"torchrl": ones, "rlnb": ones}, target=1e9),
+    Benchmark("sum/right", "Agrees", lambda: {"torchrl": ones, "rlnb": ones}),
     Benchmark("wrong", "Differs", lambda: {"torchrl": ones, "rlnb": lambda: 2 * ones()}),
     Benchmark("gpu", "Needs CUDA", dict, device="cuda"),
     Benchmark("compiled/sum", "τ", lambda: {"torchrl": ones, "rlnb": ones}),
@@ -27,7 +27,7 @@ BENCHMARKS = [
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    monkeypatch.setattr(command_line, "gather", lambda _: BENCHMARKS)
+    monkeypatch.setattr(command_line, "ROWS", BENCHMARKS)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def run(*arguments):
@@ -40,11 +40,10 @@ def run(monkeypatch, capsys):
     return run
 
 
-def test_bench_prints_a_table_and_reports_a_miss(run):
+def test_bench_prints_a_table(run):
     code, table, _ = run("bench", "sum", "--seconds", 0.01)
     assert code == 0
     assert "| sum/right | Agrees" in table
-    assert "1e+09× missed" in table
     assert "wrong" not in table
 
 
@@ -60,14 +59,14 @@ def test_a_stored_report_of_format_1_opens(run):
     code, table, _ = run("bench", "--load", ROOT / "tests" / "stored" / "benchmarks_format_1.json")
     assert code == 0
     assert "| mdp/" in table
-    assert "× met" in table
+    assert "× (" in table
 
 
 def test_a_wrong_result_fails_the_run_and_the_rest_are_measured(run):
     code, table, _ = run("bench", "--seconds", 0.01)
     assert code == 1
     assert "wrong failed: Disagreement" in table
-    assert "missed" in table
+    assert "| sum/right" in table
     assert "gpu" not in table
 
 

@@ -60,7 +60,8 @@ def imports(path):
 def layer(name):
     if name in ("explaining", "recording"):  # The profiler asks these two what ran, and why.
         return "mechanism"
-    return name if name in ("_internals", "experiments", "lab", "lessons") else "technique"
+    own = "_internals", "experiments", "lab", "benchmarks", "lessons"
+    return name if name in own else "technique"
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def layer(name):
         ("mechanism", {"_internals", "mechanism"}),
         ("technique", {"_internals", "mechanism", "technique"}),
         ("lab", {"_internals", "mechanism", "lab"}),
+        ("benchmarks", {"_internals", "mechanism", "technique", "lab", "experiments", "benchmarks"}),
     ],
 )
 def test_imports_point_one_way(importer, allowed):

@@ -10,12 +10,11 @@ from rlnb.lab._timing import Candidates
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`make()` returns candidates, one of them named "rlnb". `target` is its intended speed-up."""
+    """`make()` returns candidates, one of them named "rlnb"."""
 
     name: str
     title: str
     make: Callable[[], Candidates]
-    target: float | None = None
     baseline: Baseline = None
     check: bool | Check = True
     device: str = "cpu"

@@ -56,20 +56,20 @@ def count(candidates: Candidates) -> Counts:
     with rewinding_randomness():
         for name, candidate in as_candidates(candidates).items():
             candidate.prepare()()
-            call, recorder = candidate.prepare(), Recorder()
-            with recorder:
+            call, counter = candidate.prepare(), KernelCounter()
+            with counter:
                 call()
             counts[name] = Count(
                 _count_python_calls(candidate.prepare()),
-                recorder.operations.total(),
-                len(recorder.sizes),
-                sum(recorder.sizes),
-                recorder.operations,
+                counter.operations.total(),
+                len(counter.sizes),
+                sum(counter.sizes),
+                counter.operations,
             )
     return counts
 
 
-class Recorder(TorchDispatchMode):
+class KernelCounter(TorchDispatchMode):
     """Tallies the tensor operations that run inside a `with` block."""
 
     def __init__(self) -> None:

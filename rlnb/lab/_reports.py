@@ -23,7 +23,7 @@ def run_benchmarks(benchmarks: Iterable[Benchmark], seconds: float | None = None
             "name": benchmark.name,
             "title": benchmark.title,
             "device": benchmark.device,
-            "target": benchmark.target,
+            "target": None,  # a key of format 1, which no row sets
         }
         try:
             comparison = benchmark.run(seconds)
@@ -64,21 +64,19 @@ def report_table(report: Report) -> str:
 def _summarise(entry: dict[str, Any]) -> dict[str, str]:
     cells = {"name": entry["name"], "workload": entry["title"]}
     if entry["error"]:
-        blank = dict.fromkeys(["baseline", "rlnb", "speed-up", "target", "others"], "")
+        blank = dict.fromkeys(["baseline", "rlnb", "speed-up", "others"], "")
         return cells | blank | {"speed-up": "failed"}
     rows = {row["candidate"]: row for row in entry["rows"]}
-    own, baseline, target = rows.pop("rlnb"), rows.pop(entry["baseline"]), entry["target"]
+    own, baseline = rows.pop("rlnb"), rows.pop(entry["baseline"])
     speedup = format_ratio(own["speedup"])
     if own["high"]:
         speedup += f" ({format_ratio(own['low'])[:-1]}–{format_ratio(own['high'])[:-1]})"
     if own["verdict"] != "faster":
         speedup += f", {own['verdict']}"
-    outcome = "met" if target and own["speedup"] >= target else "missed"
     return cells | {
         "baseline": f"{entry['baseline']} {format_seconds(baseline['seconds'])}",
         "rlnb": format_seconds(own["seconds"]),
         "speed-up": speedup,
-        "target": f"{target:g}× {outcome}" if target else "",
         "others": ", ".join(
             f"{name} {format_ratio(row['speedup']) if row['speedup'] else 'raised'}"
             for name, row in rows.items()

@@ -55,4 +55,4 @@ def is_library(module: str) -> bool:
     package = module.partition(".")[0]
     known = package in _LIBRARIES or package in sys.stdlib_module_names
     known |= module.startswith("namedtuple_")  # the module of a named tuple's constructor
-    return known and not module.startswith("rlnb.lessons")
+    return known and not module.startswith(("rlnb.lessons", "rlnb.benchmarks"))

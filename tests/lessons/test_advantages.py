@@ -3,26 +3,28 @@ import torch
 from tensordict import TensorDict
 
 import rlnb
+from rlnb.benchmarks import advantages as workloads
 from rlnb.lessons import advantages as lesson
+from rlnb.lessons.exercises import advantages as exercises
 
 
 @pytest.mark.parametrize("width", [0, 8])
 def test_the_contenders_agree_on_episodes_that_end_in_both_ways(width):
-    candidates = lesson.candidates(envs=3, steps=60, episode=10, width=width)
-    comparison = rlnb.compare(candidates, check=lesson.close, seconds=0.01, rounds=1)
+    candidates = workloads.estimators(envs=3, steps=60, episode=10, width=width)
+    comparison = rlnb.compare(candidates, check=workloads.close, seconds=0.01, rounds=1)
     assert comparison.agreed == ["torchrl loop", "torchrl vectorized", "rlnb"]
-    following = lesson.make_batch(3, 600, episode=10)["next"]
+    following = workloads.make_batch(3, 600, episode=10)["next"]
     assert 0 < following["terminated"].sum() < following["done"].sum()
 
 
 def test_the_solutions_on_cases_worked_by_hand():
     done, ones = torch.tensor([True, True, False]), torch.ones(3)
     terminated = torch.tensor([True, False, False])
-    errors = lesson.TD_ERRORS.solution(ones, ones, 4 * ones, done, terminated, 0.5)
+    errors = exercises.TD_ERRORS.solution(ones, ones, 4 * ones, done, terminated, 0.5)
     assert errors.tolist() == [0, 2, 2]
     ratios, advantages = torch.tensor([2.0, 2.0]), torch.tensor([1.0, -1.0])
-    assert lesson.CLIPPED_GAIN.solution(ratios.log(), 0, advantages, 0.5) == pytest.approx(-0.25)
-    assert lesson.RETURNS_SO_FAR.solution(ones, ~terminated & done).tolist() == [1, 2, 1]
+    assert exercises.CLIPPED_GAIN.solution(ratios.log(), 0, advantages, 0.5) == pytest.approx(-0.25)
+    assert exercises.RETURNS_SO_FAR.solution(ones, ~terminated & done).tolist() == [1, 2, 1]
 
 
 def test_a_cumsum_is_a_right_answer_too():
@@ -31,7 +33,7 @@ def test_a_cumsum_is_a_right_answer_too():
         first = (steps * done.roll(1)).cummax(0).values
         return total - (total - reward)[first]
 
-    verdict = lesson.RETURNS_SO_FAR.race(by_cumsum, seconds=0.01)
+    verdict = exercises.RETURNS_SO_FAR.race(by_cumsum, seconds=0.01)
     assert verdict.passed and len(verdict.race.agreed) == 3
 
 

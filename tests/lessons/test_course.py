@@ -2,11 +2,14 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 import pytest
 
-from rlnb.lessons import gather
+from rlnb import lab
+from rlnb.lessons import exercises
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -24,7 +27,10 @@ def unsolved(*_, **__):
     raise NotImplementedError
 
 
-EXERCISES = gather("EXERCISES")
+MODULES = [
+    import_module(f"{exercises.__name__}.{m.name}") for m in iter_modules(exercises.__path__)
+]
+EXERCISES = [e for module in MODULES for e in vars(module).values() if isinstance(e, lab.Exercise)]
 MISTAKES = [
     pytest.param(exercise, mistake, id=f"{exercise.solution.__name__}-{mistake.__name__}")
     for exercise in EXERCISES
@@ -74,11 +80,6 @@ def test_the_solution_runs_its_race_against_rlnb(exercise):
     assert verdict.race.baseline.startswith("rlnb")
     assert "yours" in verdict.race.times
     assert not verdict.race.errors
-
-
-def test_benchmark_names_are_unique():
-    names = [benchmark.name for benchmark in gather("BENCHMARKS")]
-    assert len(names) == len(set(names)) > 0
 
 
 @every_notebook

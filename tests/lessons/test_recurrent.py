@@ -1,6 +1,5 @@
 import pytest
 
-import rlnb
 from rlnb import lab
 from rlnb.lessons import recurrent as lesson
 
@@ -11,14 +10,6 @@ def test_every_way_across_resets_agrees_with_torchrl(cell, resets):
     candidates = lesson.across_resets(resets, width=4, rows=3, steps=20, cell=cell)
     comparison = lab.compare(candidates, rounds=1, seconds=1e-6)
     assert comparison.agreed == [name for name in candidates if not name.startswith("floor")]
-
-
-def test_on_cue_recall_both_returns_are_perfect_and_only_rlnbs_values_are_right():
-    stock, mended = lesson.train(), lesson.train(rlnb.non_functional)
-    assert stock.returns[-1] == mended.returns[-1] == 1
-    assert mended.error() < 0.2 and (mended.values[-1] - 1).abs().max() < 0.25
-    assert stock.error() > 0.4
-    assert len(repr(stock)) < 80 and stock._repr_png_()[0].startswith(b"\x89PNG")
 
 
 def test_the_slices_are_marked_at_the_root_only():

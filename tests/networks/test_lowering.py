@@ -16,7 +16,7 @@ from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 from torchrl.modules import MLP, ConvNet, ProbabilisticActor, QValueActor, TanhModule
 
 import rlnb
-from rlnb.lessons.networks import mlp, tanh_normal_actor
+from rlnb.benchmarks.networks import mlp, tanh_normal_actor
 from rlnb.networks import Caller, function_of, lower
 from tests.losses.builders import Custom, assert_close
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch._inductor import config as inductor_config
 
 import rlnb
-from rlnb.lessons.recording import captured_learner, make_batch
+from rlnb.benchmarks.updates import captured_learner, make_batch
 from rlnb.recording import CaptureWarning
 from rlnb.recording.passes import graphs
 from rlnb.recording.program.slots import Memory

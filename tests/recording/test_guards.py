@@ -21,7 +21,7 @@ from torchrl.data import Bounded
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlnb
-from rlnb.lessons.recording import learner, make_batch
+from rlnb.benchmarks.updates import learner, make_batch
 from tests.losses import builders
 from tests.recording.twins import batch_of, error_of, network, trainer, twins
 

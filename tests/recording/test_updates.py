@@ -12,7 +12,7 @@ from torchrl import objectives
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
 import rlnb
-from rlnb.lessons.recording import learner, make_batch
+from rlnb.benchmarks.updates import learner, make_batch
 from tests.losses import builders
 from tests.recording.twins import batch_of, error_of, network, trainer, twins
 

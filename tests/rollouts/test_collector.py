@@ -16,7 +16,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 from torchrl.trainers.algorithms import SACTrainer
 
 import rlnb
-from rlnb.lessons.rollouts import Drift
+from rlnb.benchmarks.envs import Drift
 from tests.rollouts.support import (
     Count,
     Walk,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlnb
-from rlnb.lessons.rollouts import Drift
+from rlnb.benchmarks.envs import Drift
 from tests.rollouts.support import (
     assert_collections_agree,
     assert_rollouts_agree,

@@ -17,7 +17,7 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv
 
 import rlnb
 from rlnb import lab
-from rlnb.lessons.rollouts import Drift
+from rlnb.benchmarks.envs import Drift
 from tests.rollouts.support import (
     Count,
     FreshGymCount,

@@ -12,7 +12,7 @@ from torchrl.envs import GymWrapper
 import rlnb
 from rlnb import lab
 from rlnb._internals.dispatch import TorchDispatchMode
-from rlnb.lessons.rollouts import Drift
+from rlnb.benchmarks.envs import Drift
 from rlnb.rollouts.batches import rows
 from tests.rollouts.support import Count, GymCount, mlp_policy, pendulum
 

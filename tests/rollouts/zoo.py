@@ -13,7 +13,7 @@ from torchrl.envs import Compose, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 from torchrl.modules import GRUModule, LSTMModule
 from torchrl.testing import mocking_classes as mocks
 
-from rlnb.lessons import cue_recall
+from rlnb.benchmarks import cue_recall
 from tests.rollouts.support import (
     Count,
     FreshGymCount,

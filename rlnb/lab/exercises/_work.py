@@ -10,7 +10,7 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from rlnb.lab._counting import Recorder
+from rlnb.lab._counting import KernelCounter
 
 
 @dataclass
@@ -37,10 +37,10 @@ def namespace_of(function: Callable[..., Any]) -> dict[str, Any] | None:
 
 @contextmanager
 def counting_operations(work: Work, answer: Callable[..., Any]) -> Iterator[None]:
-    with Recorder() as recorder:
+    with KernelCounter() as counter:
         yield
-    work.operations, work.random_numbers = recorder.operations, recorder.random_numbers
-    work.allocations, work.bytes = len(recorder.sizes), sum(recorder.sizes)
+    work.operations, work.random_numbers = counter.operations, counter.random_numbers
+    work.allocations, work.bytes = len(counter.sizes), sum(counter.sizes)
 
 
 @contextmanager

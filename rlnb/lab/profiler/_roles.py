@@ -30,7 +30,7 @@ class Role(Enum):
 
 # Each pattern is "module:function", and the first that matches decides.
 _BY_NAME = [
-    (Role.USER, "rlnb.lessons.*"),
+    (Role.USER, "rlnb.lessons.* rlnb.benchmarks.*"),
     (Role.TARGET, "rlnb.targets* torchrl.objectives.utils:step *.common.utils:polyak_update"),
     (Role.LAYER, "torch.nn.modules.*:forward torchrl.modules.models.*:forward"),
     (Role.LIBRARY, "rlnb.networks._rules:fusable rlnb.networks._rules:core_of"),

@@ -81,7 +81,10 @@ def technique_of(name: str) -> str | None:
 def is_rlnbs(thing: Any) -> bool:
     """rlnb's classes inherit TorchRL's code, so a stack alone cannot tell whose object runs."""
     modules = (cls.__module__ for cls in type(thing).__mro__)
-    return any(name.startswith("rlnb.") and not name.startswith("rlnb.lessons") for name in modules)
+    return any(
+        name.startswith("rlnb.") and not name.startswith(("rlnb.lessons", "rlnb.benchmarks"))
+        for name in modules
+    )
 
 
 def is_stock(cls: type, technique: str) -> bool:

@@ -6,7 +6,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import RewardSum, StepCounter, TransformedEnv
 
 import rlnb
-from rlnb.lessons.rollouts import Drift
+from rlnb.benchmarks.envs import Drift
 from tests.rollouts.support import (
     assert_collections_agree,
     assert_rollouts_agree,

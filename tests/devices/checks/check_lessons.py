@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 
 import rlnb
+from rlnb.benchmarks.rows import ROWS
 from rlnb.lab import _comparison
-from rlnb.lessons import gather
+from rlnb.lessons.recurrent import across_resets
 
 
 def unwrapped(make):
@@ -17,7 +18,7 @@ def unwrapped(make):
 
 def one_benchmark_for_each_workload():
     found = {}
-    for benchmark in gather("BENCHMARKS"):
+    for benchmark in [*ROWS, rlnb.lab.Benchmark("resets", "", across_resets)]:
         function, given = unwrapped(benchmark.make)
         if "device" in given.signature.parameters:
             found.setdefault(function, benchmark)

@@ -14,9 +14,9 @@ from torchrl.envs import EnvBase, Transform
 from torchrl.objectives import LossModule
 
 import rlnb
+from rlnb.benchmarks.agents import TECHNIQUES, make_agent
+from rlnb.benchmarks.tasks import TASKS
 from rlnb.lab.profiler import PHASES
-from rlnb.lessons.whole_loop._agent import TECHNIQUES, make_agent
-from rlnb.lessons.whole_loop._tasks import TASKS
 from tests.lab.profiler.loop import DELAY, Plant, delay, make_loop
 
 

@@ -1,0 +1,1 @@
+"""A module for each lesson. The tests find every `lab.Exercise` in them."""
