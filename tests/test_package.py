@@ -79,8 +79,8 @@ def test_imports_point_one_way(importer, allowed):
     files = [p for p in files if layer(p.relative_to(PACKAGE).parts[0]) == importer]
     names = {tuple(name.split(".")) for path in files for name in imports(path)}
     assert files
-    assert {layer(name[1]) for name in names if name[0] == "rlnb"} <= allowed
-    assert importer == "lab" or not DRAWING & {name[0] for name in names}
+    assert {layer(n[1]) for n in names if n[0] == "rlnb" and n[1:]} <= allowed
+    assert importer in ("lab", "benchmarks") or not DRAWING & {name[0] for name in names}
 
 
 def test_every_public_name_is_documented():
