@@ -71,7 +71,10 @@ def layer(name):
         ("mechanism", {"_internals", "mechanism"}),
         ("technique", {"_internals", "mechanism", "technique"}),
         ("lab", {"_internals", "mechanism", "lab"}),
-        ("benchmarks", {"_internals", "mechanism", "technique", "lab", "experiments", "benchmarks"}),
+        (
+            "benchmarks",
+            {"_internals", "mechanism", "technique", "lab", "experiments", "benchmarks"},
+        ),
     ],
 )
 def test_imports_point_one_way(importer, allowed):
