@@ -12,13 +12,14 @@ from rlnb.lab._panel import Panel
 from rlnb.lab._style import colour, figure, picture
 from rlnb.lab._sweeps import Sweep, sweep
 from rlnb.lab._timing import Candidate
-from rlnb.lab.exercises import Exercise, Work, at_most, calls, no_loop, without
+from rlnb.lab.exercises import Draw, Exercise, Work, at_most, calls, no_loop, without
 
 __all__ = [
     "Benchmark",
     "Candidate",
     "Comparison",
     "Disagreement",
+    "Draw",
     "Exercise",
     "Panel",
     "Sweep",

@@ -156,3 +156,53 @@ def test_only_a_right_answer_is_raced(clock):
     assert (short.passed, short.summary) == (False, "Wrong on the race's larger input.")
     with pytest.raises(ValueError, match="no race"):
         SCALING.race(scale)
+
+
+def any_input(draw):
+    return draw.tensor(draw.integer(1, 4), draw.length()), torch.tensor(3.0)
+
+
+GENERATED = replace(SCALING, inputs=any_input)
+
+
+def test_a_failure_on_a_generated_input_is_shrunk_and_the_same_each_time():
+    def forgets_the_fourth(x, gain):
+        return x * gain + (x.ndim == 2) * (torch.arange(x.shape[-1]) == 3)
+
+    state = torch.get_rng_state()
+    assert SCALING.check(forgets_the_fourth).passed
+    verdict = GENERATED.check(forgets_the_fourth)
+    assert "Mismatched elements: 1 / 4 " in verdict.details
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(99)
+    assert GENERATED.check(forgets_the_fourth) == verdict
+    assert GENERATED.check(scale).summary == "Right on all 62 cases."
+
+
+@pytest.mark.parametrize(
+    "is_special",
+    [
+        lambda x: (x == 0).any(),
+        lambda x: (x < 0).all(),
+        lambda x: x.shape[-1] > 500,
+        lambda x: x.storage_offset(),
+    ],
+)
+def test_generated_tensors_include_what_an_author_leaves_out(is_special):
+    assert not GENERATED.check(lambda x, gain: x * gain + bool(is_special(x))).passed
+
+
+def test_an_array_is_no_tensor_and_rounding_is_no_error():
+    assert "a NumPy array" in SCALING.check(lambda x, g: (x * g).detach().numpy()).details
+    cancelling = lab.Exercise(lambda x: x, lambda: [(torch.tensor([1000.0, 0.0]),)])
+    assert cancelling.check(lambda x: x + 0.001).passed
+    assert not cancelling.check(lambda x: x + 0.1).passed
+
+
+def test_the_pages_naive_version_joins_the_race_on_the_same_input():
+    def contenders(answer):
+        x, gain = torch.rand(5), torch.tensor(2.0)
+        return {"yours": partial(answer, x, gain), "rlnb": partial(scale, x, gain)}
+
+    verdict = replace(SCALING, contenders=contenders).race(scale, 0.01, naive=by_loop)
+    assert verdict.race.agreed == ["naive", "yours", "rlnb"]

@@ -20,11 +20,13 @@ def test_the_contenders_agree_on_episodes_that_end_in_both_ways(width):
 def test_the_solutions_on_cases_worked_by_hand():
     done, ones = torch.tensor([True, True, False]), torch.ones(3)
     terminated = torch.tensor([True, False, False])
-    errors = exercises.TD_ERRORS.solution(ones, ones, 4 * ones, done, terminated, 0.5)
+    errors = exercises.errors_exercise.solution(ones, ones, 4 * ones, done, terminated, 0.5)
     assert errors.tolist() == [0, 2, 2]
     ratios, advantages = torch.tensor([2.0, 2.0]), torch.tensor([1.0, -1.0])
-    assert exercises.CLIPPED_GAIN.solution(ratios.log(), 0, advantages, 0.5) == pytest.approx(-0.25)
-    assert exercises.RETURNS_SO_FAR.solution(ones, ~terminated & done).tolist() == [1, 2, 1]
+    assert exercises.gain_exercise.solution(ratios.log(), 0, advantages, 0.5) == pytest.approx(
+        -0.25
+    )
+    assert exercises.returns_exercise.solution(ones, ~terminated & done).tolist() == [1, 2, 1]
 
 
 def test_a_cumsum_is_a_right_answer_too():
@@ -33,7 +35,7 @@ def test_a_cumsum_is_a_right_answer_too():
         first = (steps * done.roll(1)).cummax(0).values
         return total - (total - reward)[first]
 
-    verdict = exercises.RETURNS_SO_FAR.race(by_cumsum, seconds=0.01)
+    verdict = exercises.returns_exercise.race(by_cumsum, seconds=0.01)
     assert verdict.passed and len(verdict.race.agreed) == 3
 
 

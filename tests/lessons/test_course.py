@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -51,8 +52,8 @@ def test_the_solution_passes_and_no_answer_does_not(exercise):
     assert not exercise.check(lambda *_, **__: None).passed
 
 
-def test_every_exercise_carries_a_likely_mistake():
-    assert [name(exercise) for exercise in EXERCISES if not exercise.mistakes] == []
+def test_every_exercise_has_generated_inputs_and_a_likely_mistake():
+    assert [name(e) for e in EXERCISES if not (e.inputs and e.mistakes)] == []
 
 
 @every_notebook
@@ -111,3 +112,36 @@ def test_only_the_set_up_cell_is_exempt_from_comparison(path):
     first, *others = cells(path, "code")
     assert first["metadata"] == {"tags": ["nbval-ignore-output"]}
     assert not [c for c in others if c["metadata"] or "NBVAL" in "".join(c["source"])]
+
+
+def closing_examples(path):
+    prose = "\n".join("".join(cell["source"]) for cell in cells(path, "markdown"))
+    return re.findall(r"```python\n(.*?)```", prose.partition("## In your own work")[2], re.S)
+
+
+def run_alone(code, folder):
+    (folder / "example.py").write_text(code, encoding="utf-8")
+    return runpy.run_path(str(folder / "example.py"), run_name="__main__")
+
+
+@every_notebook
+def test_the_lines_to_paste_run_alone(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert closing_examples(path)
+    for code in closing_examples(path):
+        run_alone(code, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lesson", "promise"),
+    [
+        (0, "in_place.agreed == ['before', 'after']"),
+        (3, "len(buffer) == 100 and not buffer[:].requires_grad"),
+        (6, "not loss.functional"),
+        (7, "rlnb.explain(loss, batch).fast and batch['is_init'][::8].all()"),
+        (10, "rlnb.explain(update).fast"),
+        (11, "len(buffer.sample()['priority_weight'].unique()) > 1"),
+    ],
+)
+def test_the_lines_to_paste_do_what_they_say(lesson, promise, tmp_path):
+    assert eval(promise, run_alone(closing_examples(NOTEBOOKS[lesson])[0], tmp_path))

@@ -16,4 +16,4 @@ def test_another_right_answer_passes():
         seen = mask.float().cumsum(-1)
         return torch.searchsorted(seen, torch.rand(len(mask), 1) * seen[:, -1:], right=True)[:, 0]
 
-    assert exercises.speed_exercise.check(by_search).passed
+    assert exercises.masked_rows.check(by_search).passed

@@ -7,7 +7,7 @@ import rlnb
 from rlnb import lab
 from rlnb.benchmarks.learning import Curve, gain, learn
 from rlnb.benchmarks.tasks import DQN, RECURRENT
-from rlnb.lessons.exercises.whole_loop import FAST_TRAINING, NEEDED_SPEEDUP, SHARES_AFTER
+from rlnb.lessons.exercises.whole_loop import shares_exercise, speedup_exercise, training_exercise
 from rlnb.lessons.whole_loop import (
     LiveCurves,
     plot_curves,
@@ -63,9 +63,9 @@ def test_the_button_survives_a_failure(error, words):
 
 
 def test_the_exercises_have_the_right_solutions():
-    assert SHARES_AFTER.solution({"a": 0.75, "b": 0.25}, {"a": 3}) == {"a": 0.5, "b": 0.5}
-    assert NEEDED_SPEEDUP.solution(0.75, 2) == 3
-    assert NEEDED_SPEEDUP.solution(0.5, 2) is None
+    assert shares_exercise.solution({"a": 0.75, "b": 0.25}, {"a": 3}) == {"a": 0.5, "b": 0.5}
+    assert speedup_exercise.solution(0.75, 2) == 3
+    assert speedup_exercise.solution(0.5, 2) is None
 
 
 def test_an_interrupt_leaves_the_curves_so_far_with_their_seed():
@@ -97,4 +97,4 @@ def test_the_profilers_advice_alone_does_not_solve_the_speed_exercise():
             updater.step()
         return log
 
-    assert "a rule is broken" in FAST_TRAINING.check(advised).details
+    assert "a rule is broken" in training_exercise.check(advised).details

@@ -1,8 +1,9 @@
 """Exercises that check a reader's function: its results, its gradients and its work."""
 
 from rlnb.lab.exercises._exercise import Exercise
+from rlnb.lab.exercises._inputs import Draw
 from rlnb.lab.exercises._rules import Rule, at_most, calls, no_loop, without
 from rlnb.lab.exercises._verdict import Verdict
 from rlnb.lab.exercises._work import Work
 
-__all__ = ["Exercise", "Rule", "Verdict", "Work", "at_most", "calls", "no_loop", "without"]
+__all__ = ["Draw", "Exercise", "Rule", "Verdict", "Work", "at_most", "calls", "no_loop", "without"]

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping
 from pprint import pformat
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor, nn
+
+from rlnb.lab._agreement import Disagreement
 
 _LONGEST_VALUE = 900
 _MOST_SHARED_GROUPS = 6
@@ -57,6 +60,25 @@ def gradients_of(result: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         gradients = torch.autograd.grad(terms, list(live.values()), materialize_grads=True)
         found.update(zip(live, gradients, strict=True))
     return found
+
+
+def without_rounding(expected: Any, actual: Any, path: str) -> Any:
+    """`actual`, with the expected tensor in place of each that differs from it only by rounding.
+
+    Rounding is measured against a tensor's largest entry, since large terms may cancel in another.
+    """
+    if isinstance(expected, Tensor) and isinstance(actual, np.ndarray):
+        raise Disagreement(f"{path} is a NumPy array, not a tensor")
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        return {
+            k: without_rounding(expected.get(k), x, f"{path}[{k!r}]") for k, x in actual.items()
+        }
+    floats = all(isinstance(x, Tensor) and x.dtype == torch.float32 for x in (expected, actual))
+    if floats and expected.shape == actual.shape and expected.numel():
+        largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item()
+        if torch.allclose(actual, expected, rtol=1e-4, atol=1e-5 * max(1, largest)):
+            return expected
+    return actual
 
 
 def sharing(arguments: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from rlnb.lab._comparison import compare
 from rlnb.lab._display import describe_error, source_text
 from rlnb.lab._machine import rewinding_randomness
 from rlnb.lab._timing import Candidates
+from rlnb.lab.exercises._inputs import Draw
 from rlnb.lab.exercises._judging import Answer, Failure, Judge, Unsolved
 from rlnb.lab.exercises._rules import Rule
 from rlnb.lab.exercises._verdict import Verdict
@@ -26,10 +27,12 @@ class Exercise:
         agree: `agree(expected, actual)` raises or returns False if the answer is wrong.
         run: `run(function, *arguments)` returns what to compare, if not the function's result.
             It may raise `Disagreement` to refuse the answer in its own words.
+        inputs: `inputs(draw)` builds one more tuple of arguments from a `Draw`. After the cases,
+            `trials` such inputs are tried, and the first that fails is shrunk.
         gradients: Also compare the result's gradient by every tensor in the arguments that
             requires one, a module's parameters included.
         unchanged: The names of arguments that the answer must leave as they were.
-        rules: What each call of the answer must keep to, such as `at_most(operations=4)`.
+        rules: What each call must keep to on the `cases`, such as `at_most(operations=4)`.
         prepares: The answer returns a function, which `run` calls. The rules then apply to the
             calls of that function, and the preparation is free.
         mistakes: Likely wrong answers, each with the hint for a reader whose answer acts like it.
@@ -42,6 +45,8 @@ class Exercise:
     agree: Check | None = None
     run: Callable[..., Any] | None = None
     _: KW_ONLY
+    inputs: Callable[[Draw], tuple[Any, ...]] | None = None
+    trials: int = 60
     gradients: bool = False
     unchanged: Sequence[str] = ()
     rules: Sequence[Rule] = ()
@@ -64,10 +69,11 @@ class Exercise:
                 return Verdict(True, f"Right on all {judge.count} cases.", "", solution)
             summary = f"Wrong on case {failure.index + 1} of {judge.count}."
             hint = self._hint(judge, function, failure)
-            return Verdict(False, summary, judge.explain(failure), solution, hint)
+            details = judge.explain(judge.shrunk(function, failure))
+            return Verdict(False, summary, details, solution, hint)
 
-    def race(self, function: Answer, seconds: float = 1.0) -> Verdict:
-        """Check `function`. If it is right, time it against rlnb."""
+    def race(self, function: Answer, seconds: float = 1.0, naive: Answer | None = None) -> Verdict:
+        """Check `function`. If it is right, time it against rlnb, and against `naive` if given."""
         if self.contenders is None:
             raise ValueError("This exercise has no race. Use `check`.")
         verdict = self.check(function)
@@ -75,6 +81,9 @@ class Exercise:
             return verdict
         with rewinding_randomness():
             candidates = self.contenders(function)
+        if naive:
+            with rewinding_randomness():  # so that it gets the same input
+                candidates = {"naive": self.contenders(naive)["yours"], **candidates}
         rival = next((name for name in candidates if name.startswith("rlnb")), None)
         try:
             race = compare(candidates, rival, seconds=seconds, title="The race")

@@ -1,9 +1,12 @@
-"""Trying an answer on an exercise's cases: first for its results, then for the rules."""
+"""Trying an answer on an exercise's cases: first for its results, then for the rules.
+
+The worked cases come first, and the generated ones follow them in the numbering.
+"""
 
 import dis
 import linecache
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from inspect import Parameter, signature
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +20,9 @@ from rlnb.lab.exercises._arguments import (
     gradients_of,
     sharing,
     trainable,
+    without_rounding,
 )
+from rlnb.lab.exercises._inputs import Draw, shrink
 from rlnb.lab.exercises._rules import Rule
 from rlnb.lab.exercises._work import Work, counting_operations, counting_python, namespace_of
 
@@ -41,12 +46,15 @@ class Failure:
     reason: str = field(compare=False)
     shown: tuple[str, ...] = ()
     rule: Rule | None = None  # the one that was broken, by an answer with the right results
+    choices: list[int] | None = field(default=None, compare=False)  # of a shrunk input
 
 
 class Judge:
     def __init__(self, exercise: "Exercise") -> None:
         self.exercise = exercise
-        self.count = len(self._fresh_cases())
+        self._names = _parameter_names(exercise)
+        self.worked = len(self._fresh_cases())
+        self.count = self.worked + (exercise.trials if exercise.inputs else 0)
 
     def first_failure(self, answer: Answer) -> Failure | None:
         failure = next(filter(None, self._wrong_results(answer)), None)
@@ -61,17 +69,42 @@ class Judge:
         except Unsolved:
             return []
 
+    def shrunk(self, answer: Answer, failure: Failure) -> Failure:
+        """A failure on a smaller input, if the input was generated."""
+        if failure.index < self.worked:
+            return failure
+        smallest = failure
+
+        def still_fails(choices: list[int]) -> list[int] | None:
+            nonlocal smallest
+            (reference, used), (case, _) = (
+                self._generate(failure.index, choices) for _ in range(2)
+            )
+            found = self._try(answer, failure.index, reference, case)
+            if found is None:
+                return None
+            smallest = replace(found, choices=used)
+            return used
+
+        shrink(self._generate(failure.index)[1], still_fails)
+        return smallest
+
     def explain(self, failure: Failure) -> str:
         cases = self._fresh_cases()
-        case = cases[failure.index]
+        if failure.index < self.worked:
+            case = cases[failure.index]
+        else:
+            case, _ = self._generate(failure.index, failure.choices)
         lines = [f"{name}: {describe(value)}" for name, value in case.items()]
-        if any(map(sharing, cases)):
+        if any(map(sharing, [*cases, case])):
             lines.append(f"These share memory: {sharing(case) or 'none'}")
         return "\n\n".join([failure.reason, *lines, *failure.shown])
 
     def _wrong_results(self, answer: Answer) -> Iterator[Failure | None]:
         for index, cases in enumerate(zip(self._fresh_cases(), self._fresh_cases(), strict=True)):
             yield self._try(answer, index, *cases)
+        for index in range(self.worked, self.count):
+            yield self._try(answer, index, self._generate(index)[0], self._generate(index)[0])
 
     def _try(self, answer: Answer, index: int, reference: Case, case: Case) -> Failure | None:
         exercise = self.exercise
@@ -92,7 +125,7 @@ class Judge:
         try:
             for what, wanted, got, agree in comparisons():
                 try:
-                    require_agreement(wanted, got, agree, what)
+                    require_agreement(wanted, without_rounding(wanted, got, what), agree, what)
                 except Disagreement as error:
                     shown = f"Expected: {describe(wanted)}", f"Got: {describe(got)}"
                     return Failure(index, what, _sentence(str(error)), shown)
@@ -136,14 +169,20 @@ class Judge:
 
     def _fresh_cases(self) -> list[Case]:
         torch.manual_seed(0)
-        names = _parameter_names(self.exercise)
-        return [
-            {names[i] if i < len(names) else f"argument {i + 1}": a for i, a in enumerate(case)}
-            for case in self.exercise.cases()
-        ]
+        return [self._named(case) for case in self.exercise.cases()]
+
+    def _generate(self, seed: int, choices: list[int] | None = None) -> tuple[Case, list[int]]:
+        assert self.exercise.inputs
+        torch.default_generator.manual_seed(seed)
+        draw = Draw(seed, choices)
+        return self._named(self.exercise.inputs(draw)), draw.choices
+
+    def _named(self, case: tuple[Any, ...]) -> Case:
+        names = self._names
+        return {names[i] if i < len(names) else f"argument {i + 1}": a for i, a in enumerate(case)}
 
     def _call(self, function: Answer, case: Case, seed: int) -> Any:
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         run = self.exercise.run
         return run(function, *case.values()) if run else function(*case.values())
 

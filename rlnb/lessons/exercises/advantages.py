@@ -49,10 +49,17 @@ def _steps() -> Iterator[tuple[Any, ...]]:
         yield *torch.randn(3, steps), chance < 0.4, chance < 0.2, 0.9
 
 
-TD_ERRORS = lab.Exercise(
+def _any_steps(draw: lab.Draw) -> tuple[Any, ...]:
+    steps = draw.length(100)
+    numbers, done = [draw.tensor(steps) for _ in range(3)], draw.flags(steps)
+    return *numbers, done, done & draw.flags(steps), draw.choice(0.5, 0.99, 0.0, 1.0)
+
+
+errors_exercise = lab.Exercise(
     td_errors,
     _steps,
-    unchanged=["reward", "value", "next_value"],
+    inputs=_any_steps,
+    unchanged=["reward", "value", "next_value", "done", "terminated"],
     rules=[lab.no_loop],
     mistakes={
         _stops_at_done: "A step that is done but not terminated was cut short. It has a future.",
@@ -94,9 +101,18 @@ def _ratios() -> Iterator[tuple[Any, ...]]:
         yield (-torch.rand(size)).requires_grad_(), -torch.rand(size), torch.randn(size), 0.3
 
 
-CLIPPED_GAIN = lab.Exercise(
+def _any_ratios(draw: lab.Draw) -> tuple[Any, ...]:
+    steps = draw.length()
+    old = draw.tensor(steps) * draw.choice(1, 100)  # many actions at once are very unlikely
+    log_prob = (old + draw.tensor(steps) / 4).requires_grad_()
+    return log_prob, old, draw.tensor(steps), draw.choice(0.2, 0.1, 0.5)
+
+
+gain_exercise = lab.Exercise(
     clipped_gain,
     _ratios,
+    inputs=_any_ratios,
+    unchanged=["log_prob", "old_log_prob", "advantage"],
     gradients=True,
     mistakes={
         _always_clips: "A move in the wrong direction must count in full, so that it is undone.",
@@ -148,15 +164,28 @@ def _race(answer: Callable[[Tensor, Tensor], Tensor]) -> dict[str, Any]:
     }
 
 
-RETURNS_SO_FAR = lab.Exercise(
+def _any_episodes(draw: lab.Draw) -> tuple[Tensor, Tensor]:
+    steps = draw.length()
+    return draw.tensor(steps), draw.flags(steps)
+
+
+def _takes_the_largest_total(reward: Tensor, done: Tensor) -> Tensor:
+    totals = reward.cumsum(0)
+    return totals - ((totals - reward) * done.roll(1)).cummax(0).values
+
+
+returns_exercise = lab.Exercise(
     returns_so_far,
     _episodes,
+    inputs=_any_episodes,
+    trials=40,
     unchanged=["reward", "done"],
     rules=[lab.at_most(operations=200)],
     mistakes={
         _never_restarts: "The sum must start again after each step that is done.",
         _restarts_a_step_early: "The step that is done is the last of its own episode.",
         _by_loop: "Double the reach in each pass, or find what a cumsum has to forget.",
+        _takes_the_largest_total: "With a negative reward, the latest total is not the largest.",
     },
     contenders=_race,
 )

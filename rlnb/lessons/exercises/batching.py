@@ -1,7 +1,6 @@
 """The exercises of lesson 5."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,7 +29,7 @@ def _shape_cases() -> Iterator[tuple[list[int], list[int], int, int]]:
                 yield list(batch), [7], in_dim, out_dim
 
 
-def _without_vmap(work: lab.Work) -> str | None:
+def without_vmap(work: lab.Work) -> str | None:
     used = any(code.co_filename.endswith("vmap.py") for code in work.calls)
     return "It calls vmap, which this exercise does without." if used else None
 
@@ -50,10 +49,18 @@ def _asks_vmap(batch: list[int], feature: list[int], *dims: Any) -> list[int]:
     return list(vmap(lambda row: row, *dims)(data)["x"].shape)
 
 
+def _any_shape(draw: lab.Draw) -> tuple[list[int], list[int], int, int]:
+    batch = draw.shape(1, 4)
+    dims = [*range(len(batch)), *range(-len(batch), 0)]
+    return batch, draw.shape(), draw.choice(*dims), draw.choice(*dims)
+
+
 shape_exercise = lab.Exercise(
     mapped_shape,
     _shape_cases,
-    rules=[_without_vmap],
+    inputs=_any_shape,
+    unchanged=["batch_size", "feature_size"],
+    rules=[without_vmap],
     mistakes={
         _counts_feature_dimensions: "A negative dimension counts from the last batch dimension.",
         _inserts_like_a_list: "list.insert(-1, x) puts x before the last entry, not after it.",
@@ -79,9 +86,24 @@ def _pairs_cases() -> Iterator[tuple[Any, TensorDict, Tensor]]:
         yield closeness, data, torch.randn(actions, 2, requires_grad=True)
 
 
+def alignment(state: TensorDict, action: Tensor) -> Tensor:
+    """How far the action points toward the goal, for one state."""
+    return torch.dot(action, state["goal"] - state["position"])
+
+
+def _any_pairs(draw: lab.Draw) -> tuple[Any, TensorDict, Tensor]:
+    states, actions, width = draw.shape(3, 3)
+    data = {key: draw.tensor(states, width).requires_grad_() for key in ("position", "goal")}
+    tried = draw.tensor(actions, width).requires_grad_()
+    return draw.choice(closeness, alignment), TensorDict(data, [states]), tried
+
+
 pairs_exercise = lab.Exercise(
     all_pairs,
     _pairs_cases,
+    inputs=_any_pairs,
+    trials=30,
+    unchanged=["states", "actions"],
     gradients=True,
     rules=[lab.calls("q", at_most=1)],
     mistakes={
@@ -130,21 +152,23 @@ def _minibatch(answer: Callable[..., Tensor]) -> dict[str, Any]:
     return {name: partial(way, *case) for name, way in ways.items()}
 
 
+def _any_regression(draw: lab.Draw) -> tuple[Tensor, TensorDict]:
+    rows, width = draw.length(50), draw.integer(1, 5)
+    batch = TensorDict(obs=draw.tensor(rows, width), target=draw.tensor(rows), batch_size=[rows])
+    return draw.tensor(width), batch
+
+
 gradient_exercise = lab.Exercise(
     gradient_norms,
     _gradient_cases,
+    inputs=_any_regression,
+    trials=30,
+    unchanged=["weight", "batch"],
+    rules=[lab.no_loop, lab.at_most(operations=60)],
+    contenders=_minibatch,
     mistakes={
         _never_zeroes: "`.grad` adds up: each row's gradient includes those before it.",
         lambda *case: gradient_norms(*case) / 2: "The derivative of a square has a factor of 2.",
-    },
-)
-
-speed_exercise = replace(
-    gradient_exercise,
-    rules=[lab.no_loop, lab.at_most(operations=60)],
-    mistakes={
         _one_backward_pass_each: "Write the gradient of one row with torch.func.grad, and map it.",
-        **gradient_exercise.mistakes,
     },
-    contenders=_minibatch,
 )

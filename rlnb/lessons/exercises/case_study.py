@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import rlnb
 from rlnb import lab
 from rlnb.lessons.case_study import Weights
 
@@ -40,13 +39,31 @@ def _by_allclose(expected: Weights, actual: Weights, tolerance: float) -> list[s
     return [key for key in expected if key not in actual or not close(actual[key], expected[key])]
 
 
+def _any_runs(draw: lab.Draw) -> tuple[Weights, Weights, float]:
+    """Each tensor is off by up to the tolerance everywhere, and perhaps by more in one place."""
+    expected, actual, tolerance = {}, {}, draw.choice(0.25, 1.0, 0.0)
+    for name in draw.some(["target", "critic", "actor"], fewest=1):
+        shape = [draw.length(), *draw.shape(most=1)]
+        expected[name] = draw.tensor(*shape) * draw.choice(1, 2**16)
+        actual[name] = expected[name] + tolerance * torch.randint(-1, 2, shape)
+        gap = draw.choice(0, tolerance + 0.25, -tolerance - 0.25, math.nan, math.inf)
+        place = draw.integer(0, expected[name].numel() - 1)
+        actual[name].view(-1)[place] = expected[name].view(-1)[place] + gap
+        if fault := draw.choice("", "", "", "missing", "shape"):
+            tensor = actual.pop(name)
+            actual |= {name: tensor[None]} if fault == "shape" else {f"old {name}": tensor}
+    return expected, dict(draw.shuffled(actual.items())), tolerance
+
+
 parted_exercise = lab.Exercise(
     parted,
     _parted_cases,
+    inputs=_any_runs,
     unchanged=["expected", "actual"],
     mistakes={
         _by_largest_gap: "NaN > tolerance is False, so a run that blew up would pass.",
         _by_allclose: "Tensors of two shapes broadcast, and may then look equal.",
+        lambda *case: sorted(parted(*case)): "Keep the order of `expected`.",
     },
 )
 
@@ -70,9 +87,15 @@ def _gain_as_a_saving(seconds: float, gain: float, set_up: float, effort: float)
     return math.ceil(effort / saved) if saved > 0 else None
 
 
+def _any_costs(draw: lab.Draw) -> tuple[float, float, float, float]:
+    gain = draw.choice(2, 4, 8, 1, 0.5)  # which divide exactly
+    return draw.length() / 2, gain, draw.integer(0, 8) / 8, draw.length()
+
+
 repay_exercise = lab.Exercise(
     runs_to_repay,
     _repay_cases,
+    inputs=_any_costs,
     mistakes={
         _set_up_once: "Every run pays the set-up again.",
         _gain_as_a_saving: "Twice as fast saves half of the time, not all of it.",
@@ -95,14 +118,14 @@ def _gradients(layers: int, width: int) -> list[Tensor]:
 
 def _norm_race(answer: Callable[..., Tensor]) -> dict[str, Any]:
     gradients = _gradients(12, 64)
-    replayed = rlnb.capture(lambda: _one_by_one(gradients))
-    loops = {"naive": _one_by_one, "yours": answer}
-    return {name: partial(f, gradients) for name, f in loops.items()} | {"rlnb.capture": replayed}
+    ways = {"naive": _one_by_one, "yours": answer, "rlnb's solution": gradient_norm}
+    return {name: partial(way, gradients) for name, way in ways.items()}
 
 
 norm_exercise = lab.Exercise(
     gradient_norm,
     lambda: ((_gradients(layers, 2),) for layers in (1, 2, 12)),
+    inputs=lambda draw: ([draw.tensor(*draw.shape(1, 3)) for _ in range(draw.length(20))],),
     unchanged=["gradients"],
     rules=[lab.at_most(operations=8)],
     mistakes={

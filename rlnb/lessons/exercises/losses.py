@@ -11,12 +11,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state
 
 from rlnb import lab
+from rlnb.lessons.exercises.batching import without_vmap
 from rlnb.networks import lower
-
-
-def _without_vmap(work: lab.Work) -> str | None:
-    used = any(code.co_filename.endswith("vmap.py") for code in work.calls)
-    return "It calls vmap, which this exercise does without." if used else None
 
 
 def stacked_layer_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
@@ -34,11 +30,19 @@ def _one_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
     return nn.functional.layer_norm(x, x.shape[-1:], gain, shift)
 
 
+def _any_norms(draw: lab.Draw) -> tuple[Tensor, ...]:
+    critics, batch, features = draw.integer(1, 4), draw.shape(most=3), draw.integer(3, 6)
+    shapes = (critics, features), (critics, features), (critics, *batch, features)
+    return tuple(draw.tensor(*shape).requires_grad_() for shape in shapes)
+
+
 layer_norm_exercise = lab.Exercise(
     stacked_layer_norm,
     _layer_norm_cases,
+    inputs=_any_norms,
+    unchanged=["gain", "shift", "x"],
     gradients=True,
-    rules=[lab.no_loop, _without_vmap],
+    rules=[lab.no_loop, without_vmap],
     mistakes={
         lambda gain, shift, x: torch.layer_norm(x, x.shape[-1:]) * gain + shift: (
             "Broadcasting lines up the last dimensions. Give `gain` a 1 for each batch dimension."
@@ -69,11 +73,21 @@ def _on_copies(gru: nn.GRU, stacked: dict[str, Tensor], x: Tensor) -> Tensor:
     return loop_ensemble(gru, {name: w.detach().requires_grad_() for name, w in stacked.items()}, x)
 
 
+def _any_grus(draw: lab.Draw) -> tuple[Any, ...]:
+    members, inputs, hidden, rows, steps = draw.shape(5, 5)
+    layers, bias = draw.integer(1, 2), not draw.flag()
+    gru, *others = (nn.GRU(inputs, hidden, layers, bias, True) for _ in range(1 + members))
+    stacked = dict(draw.shuffled(stack_module_state(others)[0].items()))
+    return gru, stacked, draw.tensor(rows, steps, inputs).requires_grad_()
+
+
 loop_ensemble_exercise = lab.Exercise(
     loop_ensemble,
     _gru_cases,
+    inputs=_any_grus,
+    trials=20,
+    unchanged=["gru", "stacked", "x"],
     gradients=True,
-    unchanged=["gru"],
     mistakes={
         _on_copies: "The gradients went to copies. Hand `functional_call` views of the stack.",
         lambda gru, stacked, x: torch.stack([gru(x)[0] for _ in stacked["weight_ih_l0"]]): (
@@ -104,14 +118,27 @@ def _with_both_gradients(
     return {
         "loss": loss,
         "gradient of the action": action.grad,
-        "the critic has gradients": any(p.grad is not None for p in critic.parameters()),
-        "the critic can still learn": all(p.requires_grad for p in critic.parameters()),
+        "gradients of the critic": [p.grad for p in critic.parameters()],
+        "which of its weights can learn": [p.requires_grad for p in critic.parameters()],
     }
+
+
+def _any_critic(draw: lab.Draw) -> tuple[Any, ...]:
+    """It may have a frozen layer, and the gradients of its own loss."""
+    first, action = nn.Linear(2, 3), draw.tensor(*draw.shape(1), 2)
+    critic = draw.trained(nn.Sequential(first, nn.LayerNorm(3), nn.Linear(3, draw.integer(1, 2))))
+    first.requires_grad_(not draw.flag())
+    if draw.flag():
+        critic(action).sum().backward()
+    return critic, action.requires_grad_()
 
 
 actor_loss_exercise = lab.Exercise(
     actor_loss,
     _critic_cases,
+    inputs=_any_critic,
+    trials=30,
+    unchanged=["critic", "action"],
     run=_with_both_gradients,
     mistakes={
         lambda critic, action: -critic(action).mean(): (
@@ -172,9 +199,15 @@ def _twenty_critics(answer: Callable[..., Tensor]) -> dict[str, Any]:
     }
 
 
+def _any_heads(draw: lab.Draw) -> tuple[Tensor, ...]:
+    return tuple(draw.tensor(*x.shape).requires_grad_() for x in _heads(*draw.shape(4, 4)))
+
+
 speed_exercise = lab.Exercise(
     dueling_q,
     _dueling_cases,
+    inputs=_any_heads,
+    unchanged=["value", "advantage", "x"],
     gradients=True,
     rules=[lab.no_loop, lab.at_most(operations=30)],
     mistakes={

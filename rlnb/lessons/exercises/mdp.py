@@ -11,13 +11,6 @@ from rlnb import lab
 from rlnb.benchmarks.mdp import transition
 from rlnb.mdp import step_mdp
 
-
-def naive_step(data: TensorDict) -> TensorDict:
-    result = data.clone()
-    result.update(result.pop("next"))
-    return result.exclude("action", "reward")
-
-
 Tree = dict[str, Any]
 
 
@@ -54,15 +47,38 @@ def _shares_lone_groups(old: Tree, new: Tree) -> Tree:
     return {**old, **new, **{key: _shares_lone_groups(old[key], new[key]) for key in both}}
 
 
+def _any_tree(draw: lab.Draw, depth: int) -> Tree:
+    """The keys "a" and "b" hold values, and "group" and "team" hold dicts."""
+    keys = draw.some(["a", "b", "group", "team"] if depth else "ab", most=3)
+    values = 1, 0, 2, -1, None, "", 0.5
+    return {k: draw.choice(*values) if k in "ab" else _any_tree(draw, depth - 1) for k in keys}
+
+
+def _any_trees(draw: lab.Draw) -> tuple[Tree, Tree]:
+    return _any_tree(draw, depth=3), _any_tree(draw, depth=3)
+
+
+def _skips_zeros(old: Tree, new: Tree) -> Tree:
+    return {
+        key: _skips_zeros(old.get(key, {}), new.get(key, {}))
+        if isinstance(value, dict)
+        else new.get(key) or old.get(key)
+        for key, value in {**old, **new}.items()
+    }
+
+
 overlay_exercise = lab.Exercise(
     overlay,
     _overlay_cases,
+    inputs=_any_trees,
+    trials=100,
     run=_run_overlay,
     unchanged=["old", "new"],
     mistakes={
         lambda old, new: {**old, **new}: "A flat merge hands over whole groups. Merge inside them.",
         _shares_lone_groups: "A group that only one side has needs a dict of its own too.",
         lambda old, new: overlay(new, old): "Where both have a key, the new value wins.",
+        _skips_zeros: "0 is a value too. Ask whether the key is there.",
     },
 )
 
@@ -88,9 +104,25 @@ def _reads_the_shared_keys(now: TensorDict, following: TensorDict) -> TensorDict
     return step_team(now, following.select(*following.keys()))
 
 
+def _any_entries(draw: lab.Draw, keys: list[Any], batch: list[int], width: int) -> TensorDict:
+    return TensorDict({key: draw.tensor(*batch, width) for key in keys}, batch)
+
+
+def _any_team(draw: lab.Draw) -> tuple[TensorDict, TensorDict]:
+    agents, batch = range(draw.integer(1, 4)), draw.shape()
+    dim, keys = draw.integer(0, len(batch)), ["lidar", ("arm", "angle"), ("arm", "goal")]
+    now, following = (
+        [_any_entries(draw, ["obs", *draw.some(keys)], batch, 1 + i) for i in agents]
+        for _ in range(2)
+    )
+    return lazy_stack(now, dim), lazy_stack(following, dim)
+
+
 team_exercise = lab.Exercise(
     step_team,
     _team_cases,
+    inputs=_any_team,
+    trials=30,
     unchanged=["now", "following"],
     mistakes={
         _reads_the_shared_keys: "A stack lists only the keys that all its members have.",
@@ -113,10 +145,19 @@ def _centre_cases() -> Iterator[tuple[TensorDict, torch.Tensor]]:
         yield TensorDict(obs=old, memory=memory, action=1, next={"obs": new, "reward": 0.0}), mean
 
 
+def _any_record(draw: lab.Draw) -> tuple[TensorDict, torch.Tensor]:
+    batch, width, others = draw.shape(), draw.integer(1, 3), ["goal", "done", ("arm", "angle")]
+    record = _any_entries(draw, ["obs", "action", *draw.some(others)], batch, width)
+    record["next"] = _any_entries(draw, ["obs", "reward", *draw.some(others)], batch, width)
+    return record, draw.tensor(width)
+
+
 def _run_centre(function: Callable[..., Any], record: Any, mean: Any) -> TensorDict:
+    addresses = {tensor.data_ptr() for tensor in record.values(True, True)}
     result = function(record, mean)
-    if "memory" in result and result["memory"].data_ptr() != record["memory"].data_ptr():
-        raise lab.Disagreement("The entry 'memory' was copied.")
+    for key, tensor in result.items(True, True) if isinstance(result, TensorDict) else ():
+        if key != "obs" and tensor.data_ptr() not in addresses:
+            raise lab.Disagreement(f"The entry {key!r} was copied.")
     return result
 
 
@@ -129,6 +170,7 @@ def _centres_in_place(record: TensorDict, mean: torch.Tensor) -> TensorDict:
 centre_exercise = lab.Exercise(
     step_and_centre,
     _centre_cases,
+    inputs=_any_record,
     run=_run_centre,
     unchanged=["record", "mean"],
     mistakes={
@@ -163,17 +205,24 @@ def _drops_the_reward_in_place(record: TensorDict) -> TensorDict:
 
 def _wide_record(answer: Callable[..., TensorDict]) -> dict[str, Any]:
     record = transition(observations=16)
-    steps: dict[str, Any] = {"naive merge": _by_merging, "yours": answer, "rlnb": step_mdp}
+    steps: dict[str, Any] = {"yours": answer, "rlnb": step_mdp}
     return {name: partial(step, record) for name, step in steps.items()}
+
+
+def _any_flat_record(draw: lab.Draw) -> tuple[TensorDict]:
+    batch, keys = draw.shape(), draw.some(["obs", "done", "reward_sum", "last_action"], fewest=1)
+    record = _any_entries(draw, ["action", *draw.some(keys)], batch, 1)
+    return (record.set("next", _any_entries(draw, draw.shuffled([*keys, "reward"]), batch, 1)),)
 
 
 speed_exercise = lab.Exercise(
     step_flat,
     _flat_cases,
+    inputs=_any_flat_record,
     unchanged=["record"],
     rules=[lab.calls(step_mdp, at_most=0), lab.at_most(operations=0, python_calls=40)],
     mistakes={
-        naive_step: "A clone copies every tensor.",
+        lambda record: step_flat(record.clone()): "A clone copies every tensor.",
         _by_merging: "The constructor checks each entry. Which method of a TensorDict does not?",
         _drops_the_reward_in_place: "The record goes to the replay buffer, and needs its reward.",
         lambda record: step_mdp(record): "That is your rival. You know more about the record.",

@@ -45,9 +45,17 @@ def _ratios(old: list[float], new: list[float]) -> list[float]:
     return [a / b for a, b in zip(old, new, strict=True)]
 
 
+def _any_rounds(draw: lab.Draw) -> tuple[list[float], list[float]]:
+    rounds, unit = draw.length(100), draw.choice(1.0, 1e-6, 1e3)
+    baseline_times, new_times = (unit * (0.25 + draw.tensor(rounds).abs()) for _ in range(2))
+    return baseline_times.tolist(), new_times.tolist()
+
+
 paired_speedup = lab.Exercise(
     speedup_from_rounds,
     _rounds,
+    inputs=_any_rounds,
+    unchanged=["baseline_times", "new_times"],
     mistakes={
         lambda old, new: sum(old) / sum(new): "One slow reading can dominate a total.",
         lambda old, new: mean(_ratios(old, new)): "One wild ratio drags a mean. Take the median.",
@@ -71,6 +79,7 @@ def _shares() -> Iterator[tuple[float, float]]:
 amdahl = lab.Exercise(
     overall_speedup,
     _shares,
+    inputs=lambda draw: (draw.integer(0, 100) / 100, draw.integer(1, draw.choice(9, 9999)) / 4),
     mistakes={
         lambda share, gain: 1 - share + share * gain: "Times add up, and speeds do not.",
         lambda share, gain: 1 - share + share / gain: "That is the new time. What is the speed?",
@@ -117,16 +126,20 @@ def _overwrites_the_rewards(rewards: Tensor, gamma: float) -> Tensor:
 def _long_episodes(answer: Callable[..., Tensor]) -> dict[str, Any]:
     rewards = torch.rand(32, 1024)
     return {
-        "naive loop": partial(returns_by_loop, rewards, GAMMA),
-        "matrix": partial(returns_by_matrix, rewards, GAMMA),
         "yours": partial(answer, rewards, GAMMA),
         "rlnb": partial(discounted_sums, rewards, torch.full_like(rewards, GAMMA), -1),
     }
 
 
+def _any_rewards(draw: lab.Draw) -> tuple[Tensor, float]:
+    return draw.tensor(*draw.shape(), draw.length()), draw.choice(0.5, 0.9, 0.99, 0.1, 0.0, 1.0)
+
+
 doubling_returns = lab.Exercise(
     returns_by_doubling,
     _rewards,
+    inputs=_any_rewards,
+    trials=40,
     unchanged=["rewards"],
     rules=[
         lab.without("div", "reciprocal"),

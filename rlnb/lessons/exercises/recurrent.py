@@ -33,6 +33,8 @@ def _counts_step_by_step(is_init: Tensor) -> Tensor:
 time_exercise = lab.Exercise(
     time_in_episode,
     _flag_cases,
+    inputs=lambda draw: (draw.flags(draw.integer(1, 3), draw.length(400)),),
+    unchanged=["is_init"],
     rules=[lab.no_loop],
     mistakes={
         _counts_step_by_step: "`cummax` carries the time of the last flag along the row.",
@@ -52,9 +54,23 @@ def _episode_cases() -> Iterator[tuple[Any, ...]]:
         yield nn.GRU(2, 2, batch_first=True), seen[:, :-1], seen[:, 1:]
 
 
+def _any_rnn(draw: lab.Draw, kind: Callable[..., nn.Module], steps: int) -> tuple[Any, Tensor]:
+    rows, features, hidden = draw.shape(3, 3)
+    rnn = kind(features, hidden, num_layers=draw.integer(1, 2), batch_first=True)
+    return rnn, draw.tensor(rows, steps, features)
+
+
+def _any_episodes(draw: lab.Draw) -> tuple[Any, ...]:
+    rnn, seen = _any_rnn(draw, nn.GRU, steps=1 + draw.length(12))
+    return rnn, seen[:, :-1], seen[:, 1:]
+
+
 history_exercise = lab.Exercise(
     next_outputs,
     _episode_cases,
+    inputs=_any_episodes,
+    trials=20,
+    unchanged=["observation", "next_observation"],
     gradients=True,
     rules=[lab.calls("rnn", at_most=1)],
     mistakes={
@@ -84,9 +100,19 @@ def _detaches_the_inputs(rnn: nn.GRU, x: Tensor, burn_in: int) -> Tensor:
 
 _DETACH = "The weights still learn from the burn-in. Detach the state that it leaves."
 
+
+def _any_slices(draw: lab.Draw) -> tuple[Any, ...]:
+    burn_in = draw.integer(0, 5)
+    rnn, x = _any_rnn(draw, nn.GRU, steps=burn_in + draw.integer(1, 5))
+    return rnn, x.requires_grad_(), burn_in
+
+
 burn_in_exercise = lab.Exercise(
     after_burn_in,
     _slice_cases,
+    inputs=_any_slices,
+    trials=20,
+    unchanged=["x"],
     gradients=True,
     mistakes={
         lambda rnn, x, n: rnn(x)[0][:, n:]: _DETACH,
@@ -119,9 +145,18 @@ def _rows_of_episodes(answer: Callable[..., Tensor]) -> dict[str, Any]:
     }
 
 
+def _any_equal_episodes(draw: lab.Draw) -> tuple[Any, ...]:
+    length = draw.integer(1, 5)
+    lstm, x = _any_rnn(draw, nn.LSTM, steps=length * draw.integer(1, 4))
+    return lstm, x.requires_grad_(), length
+
+
 speed_exercise = lab.Exercise(
     equal_episodes,
     _equal_cases,
+    inputs=_any_equal_episodes,
+    trials=20,
+    unchanged=["x"],
     gradients=True,
     rules=[lab.calls("lstm", at_most=1), lab.at_most(operations=50)],
     mistakes={

@@ -58,9 +58,21 @@ def _run_ring(function: Callable[..., Any], column: Tensor, cursor: int, rows: T
     return {"next cursor": int(function(column, cursor, rows)), "column afterwards": column}
 
 
+def _any_ring(draw: lab.Draw) -> tuple[Tensor, int, Tensor]:
+    capacity, shape = draw.length(), draw.shape()
+    cursor, count = draw.integer(0, capacity - 1), draw.integer(0, capacity)
+    return draw.tensor(capacity, *shape), cursor, draw.tensor(count, *shape)
+
+
+def _adds_the_rows(column: Tensor, cursor: int, rows: Tensor) -> int:
+    column.index_add_(0, torch.arange(cursor, cursor + len(rows)) % len(column), rows)
+    return (cursor + len(rows)) % len(column)
+
+
 ring_exercise = lab.Exercise(
     write_ring,
     _ring_cases,
+    inputs=_any_ring,
     run=_run_ring,
     unchanged=["rows"],
     rules=[lab.no_loop, lab.at_most(bytes=lambda column, cursor, rows: 1_000 + 100 * len(rows))],
@@ -70,6 +82,7 @@ ring_exercise = lab.Exercise(
         _writes_into_a_copy: "Write into `column` itself. Indexing with a tensor reads a copy.",
         _row_by_row: "Work out all the row numbers at once, and assign once.",
         _rolls_the_column: "That copies the whole column. Touch only the rows that change.",
+        _adds_the_rows: "Once the ring has gone round, the new rows replace old ones.",
     },
 )
 
@@ -122,9 +135,15 @@ def _start_cases() -> Iterator[tuple[Tensor, int, int]]:
     yield torch.rand(60) < 0.1, 25, 4
 
 
+def _any_starts(draw: lab.Draw) -> tuple[Tensor, int, int]:
+    rows = draw.length(100)
+    return draw.flags(rows), draw.integer(0, rows - 1), draw.length(rows)
+
+
 starts_exercise = lab.Exercise(
     slice_starts,
     _start_cases,
+    inputs=_any_starts,
     unchanged=["done"],
     rules=[lab.no_loop],
     mistakes={
@@ -192,9 +211,18 @@ def _find_budget(priorities: Tensor, totals: Tensor, mass: Tensor) -> int:
     return 2_000 + 64 * (len(totals) + len(mass) * priorities.shape[1])
 
 
+def _any_groups(draw: lab.Draw) -> tuple[Tensor, Tensor, Tensor]:
+    """Many of the masses lie on a border."""
+    priorities = draw.tensor(draw.length(100), draw.integer(1, 6)).abs().double()
+    priorities[draw.integer(0, len(priorities) - 1), 0] += 1
+    mass = torch.randint(int(2 * priorities.sum()), (draw.length(20),)).double() / 2
+    return priorities, priorities.sum(1), mass
+
+
 find_exercise = lab.Exercise(
     find_rows,
     _find_cases,
+    inputs=_any_groups,
     unchanged=["priorities", "totals", "mass"],
     rules=[lab.at_most(operations=30, bytes=_find_budget), lab.no_loop],
     contenders=_find_contenders,

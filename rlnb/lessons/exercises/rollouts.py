@@ -19,26 +19,45 @@ def record_copies(step: Callable[[], dict[str, Any]], steps: int) -> dict[str, T
 
 
 class _Simulator:
-    """Returns one dict, and overwrites its arrays at every step."""
+    """Adds to its arrays at every step. Unless it `rebinds`, it returns the same ones each time."""
 
-    def __init__(self, size: int) -> None:
-        self.state: dict[str, Any] = {
-            "position": np.zeros(size, np.float32),
-            "time": np.zeros(1, np.int64),
-        }
+    def __init__(self, state: dict[str, Any], rebinds: bool = False) -> None:
+        self.state, self.rebinds, self.calls = state, rebinds, 0
 
     def __call__(self) -> dict[str, Any]:
-        self.state["time"] += 1
-        self.state["position"] += np.arange(1, len(self.state["position"]) + 1)
+        self.calls += 1
+        if self.rebinds:
+            self.state = {key: array.copy() for key, array in reversed(self.state.items())}
+        for array in self.state.values():
+            array += np.arange(1, array.size + 1).reshape(array.shape).astype(array.dtype)
         return self.state
 
     def __repr__(self) -> str:
-        return "a simulator that overwrites its arrays"
+        habit = "returns new arrays" if self.rebinds else "overwrites its arrays"
+        return f"a simulator that {habit}, and starts from {self.state}"
+
+
+def _point(size: int) -> _Simulator:
+    return _Simulator({"position": np.zeros(size, np.float32), "time": np.zeros(1, np.int64)})
 
 
 def _simulators() -> Iterator[tuple[Any, ...]]:
     for size, steps in [(1, 1), (1, 3), (2, 2), (3, 7), (5, 20)]:
-        yield _Simulator(size), steps
+        yield _point(size), steps
+
+
+def _any_simulator(draw: lab.Draw) -> tuple[Any, ...]:
+    dtypes = {"position": np.float32, "time": np.int64, "energy": np.float64, "pixels": np.uint8}
+    keys = draw.some(dtypes, fewest=1)
+    state = {key: draw.tensor(*draw.shape()).abs().numpy().astype(dtypes[key]) for key in keys}
+    return _Simulator(state, rebinds=draw.flag()), draw.length(50)
+
+
+def _record(function: Callable[..., Any], step: _Simulator, steps: int) -> Any:
+    result = function(step, steps)
+    if step.calls != steps:
+        raise lab.Disagreement(f"It called `step` {step.calls} times, and `steps` is {steps}.")
+    return result
 
 
 def restart_finished(state: Tensor, fresh: Tensor, done: Tensor) -> Tensor:
@@ -57,6 +76,15 @@ def _states() -> Iterator[tuple[Any, ...]]:
         )
     blown_up = torch.tensor([[1.0], [torch.inf]], requires_grad=True)  # which ended its episode
     yield blown_up, torch.zeros(2, 1, requires_grad=True), torch.tensor([False, True])
+
+
+def _any_states(draw: lab.Draw) -> tuple[Any, ...]:
+    """What is not chosen may be anything, such as NaN."""
+    shape = draw.shape(1, 4)
+    state, fresh, done = draw.tensor(*shape), draw.tensor(*shape), draw.flags(shape[0])
+    if draw.flag():
+        state[done], fresh[~done] = torch.nan, torch.nan
+    return state.requires_grad_(), fresh.requires_grad_(), done
 
 
 def number_trajectories(done: Tensor) -> Tensor:
@@ -125,13 +153,15 @@ def _by_replay_steps(simulator: _Simulator, steps: int) -> dict[str, Tensor]:
 
 
 def _record_race(answer: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
-    runs = {"naive": record_copies, "yours": answer, "rlnb": _by_replay_steps}
-    return {name: partial(lambda run: run(_Simulator(3), 200), run) for name, run in runs.items()}
+    runs = {"yours": answer, "rlnb": _by_replay_steps}
+    return {name: partial(lambda run: run(_point(3), 200), run) for name, run in runs.items()}
 
 
 safe_record = lab.Exercise(
     record_copies,
     _simulators,
+    run=_record,
+    inputs=_any_simulator,
     mistakes={
         _without_copies: "Every row still points at the simulator's arrays.",
         _all_as_floats: "Keep each array's dtype.",
@@ -141,7 +171,8 @@ safe_record = lab.Exercise(
 partial_reset = lab.Exercise(
     restart_finished,
     _states,
-    unchanged=["state"],
+    inputs=_any_states,
+    unchanged=["state", "fresh", "done"],
     gradients=True,
     rules=[lab.no_loop],
     mistakes={
@@ -159,6 +190,8 @@ partial_reset = lab.Exercise(
 trajectory_ids = lab.Exercise(
     number_trajectories,
     _flags,
+    inputs=lambda draw: (draw.flags(draw.integer(1, 6), draw.length(100)),),
+    unchanged=["done"],
     mistakes={
         lambda done: done.cumsum(1) - done.long(): "No two envs may have the same id.",
         lambda done: number_trajectories(done.roll(-1, 1)): (
@@ -170,6 +203,8 @@ trajectory_ids = lab.Exercise(
 fast_record = lab.Exercise(
     record_in_place,
     _simulators,
+    run=_record,
+    inputs=_any_simulator,
     rules=[lab.at_most(operations=8)],
     mistakes={
         record_copies: "Lay out one NumPy array for each key, and assign each step to its row.",

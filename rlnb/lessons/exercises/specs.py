@@ -1,7 +1,6 @@
 """The exercises of lesson 2."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,6 +23,7 @@ def _ranges() -> Iterator[tuple[int, int, int]]:
 
 def _fair_and_independent(expected: Tensor, actual: Tensor) -> None:
     """Counting in a circle is even too. So every pair of neighbours must be as likely as any."""
+    assert isinstance(actual, Tensor), "return a tensor"
     same_distribution(expected, actual)
     first, second = (actual - actual.min()).reshape(-1, 2).T
     values = len(expected.unique())
@@ -40,9 +40,16 @@ def _starts_from_a_float(work: lab.Work) -> str | None:
     return None
 
 
+def _any_range(draw: lab.Draw) -> tuple[int, int, int]:
+    low = draw.choice(1, -1) * draw.integer(0, 9)
+    return low, low + draw.integer(0, 9), 2 * draw.integer(2000, 3000)
+
+
 integer_range = lab.Exercise(
     draw_integers,
     _ranges,
+    inputs=_any_range,
+    trials=30,
     agree=_fair_and_independent,
     rules=[_starts_from_a_float],
     mistakes={
@@ -86,10 +93,17 @@ def _shifts_in_place(indices: Tensor, sizes: list[int]) -> Tensor:
     return _forgets_the_starts(indices, sizes)
 
 
+def _any_variables(draw: lab.Draw) -> tuple[Tensor, list[int]]:
+    sizes = [draw.length(300) for _ in range(draw.integer(1, 5))]
+    shape = draw.shape(most=3)
+    return torch.stack([torch.randint(size, shape) for size in sizes], -1), sizes
+
+
 multi_one_hot = lab.Exercise(
     encode_variables,
     _variables,
-    unchanged=["indices"],
+    inputs=_any_variables,
+    unchanged=["indices", "sizes"],
     rules=[lab.no_loop],
     mistakes={
         _forgets_the_starts: "Each variable's flags start where those of the one before it end.",
@@ -117,7 +131,9 @@ def _masks() -> Iterator[tuple[Tensor]]:
 
 
 def _fair_in_each_row(expected: Tensor, actual: Tensor) -> None:
-    assert getattr(actual, "shape", None) == expected.shape, "return one index for each row"
+    assert isinstance(actual, Tensor) and actual.shape == expected.shape, (
+        "return one index for each row"
+    )
     distinct = len(expected) // _DRAWS
     for row in range(distinct):
         try:
@@ -148,22 +164,32 @@ def _many_games(answer: Callable[[Tensor], Tensor]) -> dict[str, lab.Candidate]:
     }
 
 
+def _any_masks(draw: lab.Draw) -> tuple[Tensor]:
+    """Up to twelve legal moves a row, so that each is drawn often, among any number of moves."""
+    rows, categories = draw.integer(1, 3), draw.length(300)
+    legal = torch.tensor([[draw.integer(1, 12)] for _ in range(rows)])
+    return ((torch.rand(rows, categories).argsort(-1) < legal).repeat(_DRAWS, 1),)
+
+
 masked_rows = lab.Exercise(
     draw_from_rows,
     _masks,
+    inputs=_any_masks,
+    trials=30,
+    unchanged=["mask"],
+    rules=[
+        lab.no_loop,
+        lab.without("multinomial"),
+        lab.at_most(random_numbers=len),
+        lab.at_most(operations=25),
+    ],
+    contenders=_many_games,
     agree=_fair_in_each_row,
-    rules=[lab.without("multinomial"), lab.at_most(random_numbers=len)],
     mistakes={
         lambda mask: mask.long().argmax(-1): "This is always the first legal move.",
         lambda mask: torch.randint(mask.shape[1], mask.shape[:1]): "This ignores the mask.",
         _by_multinomial: "multinomial spends a random number on every category.",
         lambda mask: (torch.rand(mask.shape) * mask).argmax(-1): "Draw a rank, not a score each.",
+        _row_by_row: "Draw all the ranks at once.",
     },
-)
-
-speed_exercise = replace(
-    masked_rows,
-    rules=[lab.no_loop, *masked_rows.rules, lab.at_most(operations=25)],
-    mistakes={_row_by_row: "Draw all the ranks at once.", **masked_rows.mistakes},
-    contenders=_many_games,
 )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rlnb import lab
 from rlnb.benchmarks.subsequence import chain
-from rlnb.lessons.subsequence import Line, random_lines
+from rlnb.lessons.subsequence import Line
 from rlnb.subsequence import select_subsequence
 
 Values = dict[str, Tensor]
@@ -34,9 +34,6 @@ def _live_cases() -> Iterator[tuple[list[Line], list[str]]]:
     yield [(["x"], ["h"]), (["h"], ["h"])], ["h"]
     yield [(["a"], ["b"]), (["a"], ["c"]), (["a"], ["d"])], ["b", "d"]
     yield [(["a"], ["b"]), (["a"], ["c", "d"]), (["b", "d"], ["e"])], ["e"]
-    for seed in range(30):
-        lines = random_lines(seed, 3 + seed // 5)
-        yield lines, sorted({*lines[-1][1], *lines[seed % 3][1]})
 
 
 def _backward_with(needs: Callable[..., set[str]], lines: list[Line], wanted: list[str]) -> Any:
@@ -54,9 +51,19 @@ def _first_keys(lines: list[Line]) -> list[Line]:
 
 _SEVERAL_KEYS = "A module may read several keys, and write several."
 
+
+def _any_lines(draw: lab.Draw) -> tuple[list[Line], list[str]]:
+    keys = ["a", "b", "c", "ab", "obs"]
+    lines = [(draw.some(keys, 0, 3), draw.some(keys, 1, 2)) for _ in range(draw.length(20))]
+    return lines, draw.some(keys, most=3)
+
+
 live_exercise = lab.Exercise(
     live_modules,
     _live_cases,
+    inputs=_any_lines,
+    trials=150,
+    unchanged=["lines", "wanted"],
     mistakes={
         lambda *case: _backward_with(lambda needed, reads, _: needed | reads, *case): (
             "Once a kept module writes a key, its older value is no longer needed."
@@ -86,9 +93,6 @@ def _rerun_cases() -> Iterator[tuple[list[Line], list[str]]]:
     yield [(["x"], ["h"]), (["h", "goal"], ["y"]), (["y"], ["z"]), (["h"], ["v"])], ["goal"]
     yield [(["a"], ["y"]), (["b"], ["y"]), (["y"], ["z"])], ["a"]
     yield [(["a"], ["x"]), (["b"], ["y"]), (["c"], ["z"])], ["a", "c"]
-    for seed in range(30):
-        lines = random_lines(seed, 3 + seed // 5)
-        yield lines, lines[0][0]
 
 
 def _never_cleans(lines: list[Line], changed: list[str]) -> list[int]:
@@ -103,6 +107,9 @@ def _never_cleans(lines: list[Line], changed: list[str]) -> list[int]:
 rerun_exercise = lab.Exercise(
     affected_modules,
     _rerun_cases,
+    inputs=_any_lines,
+    trials=150,
+    unchanged=["lines", "changed"],
     mistakes={
         lambda lines, changed: [i for i, line in enumerate(lines) if {*line[0]} & {*changed}]: (
             "What an affected module writes has changed too."
@@ -154,9 +161,24 @@ def _up_to_the_last_writer(model: TensorDictSequential, key: str) -> TensorDictS
     return deepcopy(model[: last + 1]).requires_grad_(False)
 
 
+def _any_model(draw: lab.Draw) -> tuple[TensorDictSequential, str]:
+    """Layers that read what earlier ones wrote, and often write the same key again."""
+    written, modules = ["h0"], []
+    for _ in range(draw.integer(1, 6)):
+        layer, inputs = draw.choice(
+            (nn.Linear(2, 2), 1), (nn.Bilinear(2, 2, 2), 2), (nn.PReLU(), 1)
+        )
+        reads = [draw.choice(*written) for _ in range(inputs)]
+        written.append(draw.choice("h1", "h2", "value", "h0"))
+        modules.append(TensorDictModule(layer, reads, written[-1:]))
+    return TensorDictSequential(modules), draw.choice(*written[1:])
+
+
 target_exercise = lab.Exercise(
     frozen_part,
     _target_cases,
+    inputs=_any_model,
+    trials=25,
     run=_run_target,
     mistakes={
         lambda model, key: select_subsequence(model, out_keys=[key]).requires_grad_(False): (
@@ -187,8 +209,13 @@ def _run_cases() -> Iterator[tuple[TensorDictSequential, str, Values]]:
         yield model, key, {"h0": torch.randn(2, requires_grad=True)}
 
 
+def _any_run(draw: lab.Draw) -> tuple[TensorDictSequential, str, Values]:
+    return *_any_model(draw), {"h0": draw.tensor(*draw.shape(), 2).requires_grad_()}
+
+
 def _prepare_and_run(prepare: Callable[..., Runner], model: Any, key: str, values: Values) -> Any:
-    return prepare(model, key)(values)
+    run = prepare(model, key)
+    return {"the first call": run(values), "a call on -h0": run({"h0": -values["h0"]})}
 
 
 def _needed(model: TensorDictSequential, key: str) -> int:
@@ -202,7 +229,6 @@ def _through(model: TensorDictSequential, key: str) -> Runner:
 def _half_a_chain(answer: Callable[..., Runner]) -> dict[str, Any]:
     model, values = chain(64), {"h0": torch.randn(32, 16)}
     runners = {
-        "naive whole model": _through(model, "h32"),
         "yours": answer(model, "h32"),
         "rlnb": _through(select_subsequence(model, out_keys=["h32"]), "h32"),
     }
@@ -212,6 +238,8 @@ def _half_a_chain(answer: Callable[..., Runner]) -> dict[str, Any]:
 speed_exercise = lab.Exercise(
     prepare_run,
     _run_cases,
+    inputs=_any_run,
+    trials=25,
     run=_prepare_and_run,
     prepares=True,
     gradients=True,

@@ -39,6 +39,7 @@ _OF_WHAT_IS_LEFT = "Each update closes a share of the gap that is left, not of t
 catching_up = lab.Exercise(
     tau_for,
     _rates,
+    inputs=lambda draw: (draw.integer(0, 100) / draw.choice(100, 10_000), draw.length()),
     mistakes={
         lambda tau, every: tau * every: _OF_WHAT_IS_LEFT,
         lambda tau, every: min(1, tau * every): _OF_WHAT_IS_LEFT,
@@ -68,14 +69,49 @@ def _networks() -> Iterator[tuple[nn.Module, nn.Module, float]]:
             yield source, target, tau
 
 
+class _Scaler(nn.Module):
+    """Its buffer is one that a `state_dict` leaves out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones(2), persistent=False)
+
+
+def _any_networks(draw: lab.Draw) -> tuple[nn.Module, nn.Module, float]:
+    kinds = partial(nn.Linear, 2, 2), partial(nn.BatchNorm1d, 2), partial(nn.LayerNorm, 2), _Scaler
+    layers = [nn.Linear(2, 2, bias=False), *(make() for make in draw.some(kinds))]
+    if draw.flag():  # a tied weight
+        layers.append(nn.Linear(2, 2, bias=False))
+        layers[-1].weight = layers[0].weight
+    draw.choice(*layers).requires_grad_(not draw.flag())
+    source = (
+        nn.Sequential(layers[0], nn.Sequential(*layers[1:]))
+        if draw.flag()
+        else nn.Sequential(*layers)
+    )
+    target = deepcopy(source).requires_grad_(draw.flag()).train(not draw.flag())
+    return draw.trained(source), draw.trained(target), draw.choice(0.25, 0.005, 0.9, 0.0, 1.0)
+
+
+def _tensors(network: nn.Module) -> dict[str, Tensor]:
+    return {name: x.detach() for name, x in [*network.named_parameters(), *network.named_buffers()]}
+
+
 def _states_after(function: Callable[..., Any], source: Any, target: Any, tau: float) -> Any:
-    before = target.state_dict()
+    before = _tensors(target)
     function(source, target, tau)
-    after = target.state_dict()
+    after = _tensors(target)
     moved = [name for name in before if after[name].data_ptr() != before[name].data_ptr()]
     if moved:
         raise lab.Disagreement(f"The target's {moved[0]} was replaced, not written in place.")
-    return dict(after)
+    return after
+
+
+def _copies_batch_norms(source: nn.Module, target: nn.Module, tau: float) -> None:
+    update_with_buffers(source, target, tau)
+    for s, t in zip(source.modules(), target.modules(), strict=True):
+        if isinstance(s, nn.BatchNorm1d):
+            t.load_state_dict(s.state_dict())
 
 
 def _averages_the_buffers(source: nn.Module, target: nn.Module, tau: float) -> None:
@@ -97,6 +133,7 @@ def _shares_the_buffers(source: nn.Module, target: nn.Module, tau: float) -> Non
 with_buffers = lab.Exercise(
     update_with_buffers,
     _networks,
+    inputs=_any_networks,
     run=_states_after,
     unchanged=["source"],
     mistakes={
@@ -107,6 +144,7 @@ with_buffers = lab.Exercise(
         lambda source, target, tau: update_with_buffers(source, target, 1 - tau): (
             "tau is the source's share, and 1 - tau the target's."
         ),
+        _copies_batch_norms: "A batch norm has parameters too: its gain and its bias are averaged.",
     },
 )
 
@@ -149,9 +187,20 @@ def _pairs_by(key: Callable[[Tensor], Any], targets: Any, sources: Any) -> Pairs
     return list({key(t): (t, s) for t, s in pairs if key(t) != key(s)}.values())
 
 
+def _any_lists(draw: lab.Draw) -> tuple[list[Tensor], list[Tensor]]:
+    """Six tensors, which may be rows of one storage. Each has one source, possibly itself."""
+    rows = draw.tensor(6, draw.integer(1, 2)).unbind()
+    memory = rows if draw.flag() else [row.clone() for row in rows]
+    source_of = [draw.choice(*memory) for _ in memory]
+    chosen = [draw.integer(0, 5) for _ in range(draw.integer(0, 8))]
+    return [memory[n].detach() for n in chosen], [source_of[n].detach() for n in chosen]
+
+
 tied_weights = lab.Exercise(
     pairs_once,
     _shared_lists,
+    inputs=_any_lists,
+    unchanged=["targets", "sources"],
     run=_pairs_by_place,
     mistakes={
         lambda *lists: _pairs_by(id, *lists): "Two objects can be views of one memory.",
@@ -164,6 +213,9 @@ tied_weights = lab.Exercise(
         lambda *lists: [(t.clone(), s.clone()) for t, s in pairs_once(*lists)]: (
             "An update of a copy would never reach the network."
         ),
+        lambda *lists: list(
+            {s.data_ptr(): (t, s) for t, s in pairs_once(*lists)}.values()
+        ): "Two targets may follow one source, and each of them has to move.",
     },
 )
 
@@ -189,10 +241,10 @@ def _deep_networks() -> Iterator[tuple[nn.Module, nn.Module, float]]:
 def _train_and_update(prepare: Callable[..., Step], source: Any, target: Any, tau: float) -> Any:
     step = prepare(source, target, tau)
     for _ in range(2):
-        for tensor in source.state_dict().values():
+        for tensor in _tensors(source).values():
             tensor += 1
         state = _states_after(lambda *_: step(), source, target, tau)
-    return {"target": state, "source": dict(source.state_dict())}
+    return {"target": state, "source": _tensors(source)}
 
 
 def _lists_the_tensors_each_time(source: nn.Module, target: nn.Module, tau: float) -> Step:
@@ -208,7 +260,6 @@ def _deep_race(answer: Callable[..., Step]) -> dict[str, lab.Candidate]:
         return lab.Candidate(prepare(source, target, TAU), result=lambda _: target.state_dict())
 
     return {
-        "naive loop": contender(lambda *arguments: partial(update_with_buffers, *arguments)),
         "yours": contender(answer),
         "rlnb": contender(
             lambda s, t, tau: SoftUpdate(source=s, target=t, tau=tau, sync=False).step
@@ -219,6 +270,7 @@ def _deep_race(answer: Callable[..., Step]) -> dict[str, lab.Candidate]:
 fast_update = lab.Exercise(
     prepare_update,
     _deep_networks,
+    inputs=_any_networks,
     run=_train_and_update,
     prepares=True,
     rules=[lab.at_most(operations=3, allocations=0, python_calls=30)],

@@ -30,16 +30,10 @@ def needed_speedup(share: float, gain: float) -> float | None:
 def _profiles() -> Iterator[tuple[Any, ...]]:
     yield {"policy": 0.5, "backward": 0.5}, {}
     yield {"policy": 0.75, "backward": 0.25}, {"policy": 3.0}
-    for count in range(3, len(PHASES) + 1):
-        shares = torch.rand(count, dtype=torch.float64).softmax(0).tolist()
-        speedups = (0.5 + 9 * torch.rand(count // 2)).tolist()
-        yield dict(zip(PHASES, shares, strict=False)), dict(zip(PHASES, speedups, strict=False))
 
 
 def _goals() -> Iterator[tuple[float, float]]:
     yield from [(0.75, 2.0), (0.5, 1.0), (0.25, 2.0), (0.5, 2.0), (1.0, 8.0)]
-    for share, extra in torch.rand(20, 2).tolist():
-        yield round(0.05 + 0.9 * share, 3), round(1 + 2 * extra, 3)
 
 
 def _keeps_the_old_total(shares: dict[str, float], speedups: dict[str, float]) -> dict[str, float]:
@@ -58,19 +52,27 @@ def _passes_the_ceiling(share: float, gain: float) -> float:
     return share / (1 / gain - (1 - share))
 
 
-SHARES_AFTER = lab.Exercise(
+def _any_profile(draw: lab.Draw) -> tuple[Any, ...]:
+    times = {phase: draw.integer(0, 9) for phase in draw.some(PHASES, fewest=1)} | {"other": 1}
+    shares = {phase: time / sum(times.values()) for phase, time in times.items()}
+    return shares, {phase: draw.choice(2.0, 0.5, 1.0, 7.5, 100.0) for phase in draw.some(shares)}
+
+
+shares_exercise = lab.Exercise(
     shares_after,
     _profiles,
-    unchanged=["shares"],
+    inputs=_any_profile,
+    unchanged=["shares", "speedups"],
     mistakes={
         _keeps_the_old_total: "The whole has shrunk too. Divide by the new total.",
         _multiplies: "A phase that is faster takes less time: divide its share by its speed-up.",
     },
 )
 
-NEEDED_SPEEDUP = lab.Exercise(
+speedup_exercise = lab.Exercise(
     needed_speedup,
     _goals,
+    inputs=lambda draw: (draw.integer(1, 16) / 16, draw.integer(4, draw.choice(8, 40)) / 4),
     mistakes={
         _forgets_the_rest: "The rest still takes 1 − share, out of a new total of 1 / gain.",
         _passes_the_ceiling: "If the rest alone takes 1 / gain or more, no speed-up is enough.",
@@ -113,6 +115,13 @@ def _skips_the_updates(env: Any, policy: Any, loss: Any, optimizer: Any, turns: 
     return fast_training(env, policy, loss, torch.optim.SGD(loss.parameters(), 0), turns)
 
 
+def _forgets_the_targets(env: Any, policy: Any, loss: Any, optimizer: Any, turns: int) -> Any:
+    before = loss.target_value_network_params.data.clone()
+    log = fast_training(env, policy, loss, optimizer, turns)
+    loss.target_value_network_params.data.update_(before)
+    return log
+
+
 def _dqn(seed: int) -> tuple[Any, ...]:
     torch.manual_seed(seed)
     env, policy, loss, *_ = DQN.build(DQN)
@@ -122,7 +131,12 @@ def _dqn(seed: int) -> tuple[Any, ...]:
 
 def _trained(training: Callable[..., Any], parts: tuple[Any, ...], turns: int) -> dict[str, Tensor]:
     log = training(*parts, turns)
-    return {"log": torch.tensor([float(each) for each in log]), "weights": weights(parts[1])}
+    targets = parts[2].target_value_network_params.values(True, True)
+    return {
+        "log": torch.tensor([float(each) for each in log]),
+        "weights": weights(parts[1]),
+        "targets": torch.cat([target.flatten() for target in targets]),
+    }
 
 
 def _train_from(training: Callable[..., Any], seed: int, turns: int) -> dict[str, Tensor]:
@@ -145,15 +159,17 @@ def _within_the_budget(work: lab.Work) -> str | None:
     return "It makes over a quarter more Python calls than the solution." if over else None
 
 
-FAST_TRAINING = lab.Exercise(
+training_exercise = lab.Exercise(
     fast_training,
     lambda: [(0, 4)],
-    partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4),
-    _train_from,
+    inputs=lambda draw: (draw.integer(1, 99), draw.integer(1, 6)),
+    trials=2,
+    run=_train_from,
     rules=[_within_the_budget],
     mistakes={
         slow_training: "Profile it again. The advice covers TorchRL's lines, but not your own.",
         _skips_the_updates: "This agent does not learn. It must end on the same weights.",
+        _forgets_the_targets: "The target network must follow, as it does in the slow loop.",
     },
     contenders=lambda answer: {
         name: _training(training, 0, 8)

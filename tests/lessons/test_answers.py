@@ -1,0 +1,360 @@
+"""Answers written from the text of each exercise, none of them among its known mistakes."""
+
+import math
+from copy import deepcopy
+from statistics import geometric_mean, median, median_high
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict, lazy_stack
+from torch import nn
+from torch.func import functional_call, grad
+from torch.nn import functional as F
+
+import rlnb
+from tests.lessons.test_course import EXERCISES, name
+
+BY_NAME = {name(exercise): exercise for exercise in EXERCISES}
+S = type("Solutions", (), {key: staticmethod(e.solution) for key, e in BY_NAME.items()})
+
+
+def updating(average, copy=lambda network: list(network.buffers())):
+    @torch.no_grad()
+    def update(source, target, tau):
+        for s, t in zip(average(source), average(target), strict=False):
+            t.lerp_(s, tau)
+        for s, t in zip(copy(source), copy(target), strict=True):
+            t.copy_(s)
+
+    return update
+
+
+def of(kind, tensors):
+    return lambda net: [x for m in net.modules() if isinstance(m, kind) for x in tensors(m)]
+
+
+def pairs_by(key):
+    def pairs(targets, sources):
+        kept = {}
+        for t, s in zip(targets, sources, strict=True):
+            if t.data_ptr() != s.data_ptr():
+                kept.setdefault(key(t, s), (t, s))
+        return list(kept.values())
+
+    return pairs
+
+
+def merging(pick):
+    def merge(old, new):
+        both = {**old, **new}
+        groups = {k: merge(old.get(k, {}), new.get(k, {})) for k in both if type(both[k]) is dict}
+        return {key: pick(old, new, key) for key in both} | groups
+
+    return merge
+
+
+def flat_team(now, following):
+    pairs = zip(now.tensordicts, following.tensordicts, strict=True)
+    return lazy_stack([TensorDict({**a, **b}, a.batch_size) for a, b in pairs], now.stack_dim)
+
+
+def remembering(model, key):
+    run, results = S.prepare_run(model, key), []
+
+    def once(values):
+        results.extend([] if results else [run(values)])
+        return results[0]
+
+    return once
+
+
+def thawing(critic, action):
+    loss = -critic.requires_grad_(False)(action).mean()
+    critic.requires_grad_(True)
+    return loss
+
+
+def by_position(gru, stacked, x):
+    names = [key for key, _ in gru.named_parameters()]
+    return S.loop_ensemble(gru, dict(zip(names, stacked.values(), strict=True)), x)
+
+
+def one_step_more(step, steps):
+    return {key: column[:-1] for key, column in S.record_in_place(step, steps + 1).items()}
+
+
+def keeps_the_first_arrays(step, steps):
+    first, rows = step(), []
+    for t in range(steps):
+        t and step()
+        rows.append(deepcopy(first))
+    return {key: torch.from_numpy(np.stack([row[key] for row in rows])) for key in first}
+
+
+def training(tau):
+    def train(env, policy, loss, optimizer, turns):
+        options = {"frames_per_batch": 32, "auto_register_policy_transforms": False}
+        batches, loss = iter(rlnb.Collector(env, policy, **options)), rlnb.non_functional(loss)
+        updater, log = rlnb.SoftUpdate(loss, tau=tau or 0.1), []
+        for _ in range(turns):
+            batch = next(batches)
+            log.append(batch["action_value"].max(-1).values.mean().item())
+            loss(batch)["loss"].backward()
+            optimizer.step(), optimizer.zero_grad(), tau and updater.step()
+        return log
+
+    return train
+
+
+def guard_on(layer, weight):
+    def make(network):
+        def facts():
+            return [*map(layer, network.modules()), *map(weight, network.parameters())]
+
+        before = facts()
+        return lambda: facts() == before
+
+    return make
+
+
+def identity(module):
+    return id(module), module.training
+
+
+def place(weight):
+    return weight.data_ptr(), weight.requires_grad
+
+
+def adding_rows(column, cursor, rows):
+    column.index_add_(0, (cursor + torch.arange(len(rows))) % len(column), rows)
+    return (cursor + len(rows)) % len(column)
+
+
+def two_slices(column, cursor, rows):
+    fit = min(len(rows), len(column) - cursor)
+    column[cursor : cursor + fit], column[: len(rows) - fit] = rows[:fit], rows[fit:]
+    return (cursor + len(rows)) % len(column)
+
+
+def less_a_cummax(reward, done):
+    total = reward.cumsum(0)
+    return total - F.pad((total * done).cummax(0).values, (1, 0))[:-1]
+
+
+def parting(too_far, order=list):
+    def parted(expected, actual, tolerance):
+        return [
+            key
+            for key in order(expected)
+            if key not in actual
+            or actual[key].shape != expected[key].shape
+            or not actual[key].isfinite().all()
+            or too_far(actual[key], expected[key], tolerance)
+        ]
+
+    return parted
+
+
+def gaining(ratio):
+    def gain(log_prob, old, advantage, clip):
+        r = ratio(log_prob, old)
+        return torch.min(r * advantage, r.clip(1 - clip, 1 + clip) * advantage).mean()
+
+    return gain
+
+
+def anywhere(a, b, tolerance):
+    return (a - b).abs().max() > tolerance
+
+
+WRONG = [
+    ("speedup_from_rounds", lambda a, b: median(np.sort(a) / np.sort(b))),
+    ("speedup_from_rounds", lambda a, b: median(np.divide(a, np.add(b, 1e-8)))),
+    ("speedup_from_rounds", lambda a, b: median_high(np.divide(a, b))),
+    ("speedup_from_rounds", lambda a, b: geometric_mean(np.divide(a, b))),
+    ("overall_speedup", lambda share, gain: max(1, S.overall_speedup(share, gain))),
+    ("returns_by_doubling", lambda r, gamma: S.returns_by_doubling(r.abs(), gamma)),
+    ("returns_by_doubling", lambda r, gamma: S.returns_by_doubling(r, gamma or 0.9)),
+    ("tau_for", lambda tau, every: 1 - math.exp(-tau * every)),
+    ("update_with_buffers", updating(of(nn.Linear, nn.Module.parameters))),
+    (
+        "update_with_buffers",
+        updating(
+            of(nn.Linear, nn.Module.parameters),
+            of(nn.BatchNorm1d, lambda m: m.state_dict().values()),
+        ),
+    ),
+    ("update_with_buffers", updating(nn.Module.parameters, of(nn.BatchNorm1d, nn.Module.buffers))),
+    ("update_with_buffers", updating(lambda net: [p for p in net.parameters() if p.requires_grad])),
+    ("update_with_buffers", updating(of(nn.Module, lambda m: m.parameters(recurse=False)))),
+    ("pairs_once", pairs_by(lambda t, s: s.data_ptr())),
+    ("pairs_once", pairs_by(lambda t, s: t.untyped_storage().data_ptr())),
+    ("pairs_once", lambda *lists: sorted(S.pairs_once(*lists), key=lambda p: p[0].data_ptr())),
+    ("prepare_update", lambda source, target, tau: S.prepare_update(source, target, tau or 1.0)),
+    ("draw_integers", lambda low, high, n: S.draw_integers(low, high, 5000)),
+    ("draw_integers", lambda low, high, n: S.draw_integers(low, high, n).sort().values),
+    ("encode_variables", lambda indices, sizes: S.encode_variables(indices.byte().long(), sizes)),
+    ("draw_from_rows", lambda mask: S.draw_from_rows(mask[:1]).expand(len(mask))),
+    ("draw_from_rows", lambda mask: S.draw_from_rows(mask).clamp(max=63)),
+    ("overlay", merging(lambda old, new, k: new.get(k) or old.get(k))),
+    ("overlay", merging(lambda old, new, k: old.get(k) if new.get(k) is None else new[k])),
+    ("step_team", flat_team),
+    (
+        "step_and_centre",
+        lambda r, mean: TensorDict(obs=r["next", "obs"] - mean, memory=r["memory"]),
+    ),
+    (
+        "step_flat",
+        lambda r: r["next"].select(*(k for k in r.sorted_keys if k not in ("action", "next"))),
+    ),
+    ("live_modules", lambda lines, wanted: S.live_modules(lines, wanted or ["a"])),
+    ("live_modules", lambda lines, wanted: S.live_modules(lines, list("".join(wanted)))),
+    (
+        "affected_modules",
+        lambda lines, keys: S.affected_modules([(r, w[:1]) for r, w in lines], keys),
+    ),
+    (
+        "frozen_part",
+        lambda model, key: deepcopy(
+            rlnb.select_subsequence(model, out_keys=[key]).requires_grad_(False)
+        ),
+    ),
+    ("prepare_run", remembering),
+    ("mapped_shape", lambda batch, feature, *dims: S.mapped_shape(batch, feature[:1], *dims)),
+    (
+        "all_pairs",
+        lambda q, s, a: -(s["position"][:, None] + a - s["goal"][:, None]).square().sum(-1),
+    ),
+    ("all_pairs", lambda q, states, actions: S.all_pairs(q, states.detach(), actions)),
+    ("gradient_norms", lambda w, b: 2 * (b["obs"] @ w - b["target"]) * b["obs"].norm(dim=1)),
+    ("stacked_layer_norm", lambda gain, shift, x: S.stacked_layer_norm(gain.abs(), shift, x)),
+    ("loop_ensemble", by_position),
+    ("actor_loss", thawing),
+    ("actor_loss", lambda critic, action: S.actor_loss(critic, action) + (critic.zero_grad() or 0)),
+    ("dueling_q", lambda value, advantage, x: S.dueling_q(value, advantage, x).squeeze(0)),
+    ("time_in_episode", lambda is_init: S.time_in_episode(is_init).byte().long()),
+    ("next_outputs", lambda rnn, now, later: rnn(torch.cat([now[:, :1], now], 1))[0][:, 1:]),
+    (
+        "after_burn_in",
+        lambda rnn, x, n: rnn(x[:, n:], rnn(x[:, :n])[0][None, :, -1].detach() if n else None)[0],
+    ),
+    ("equal_episodes", lambda lstm, x, n: lstm(x.reshape(-1, n, 2))[0].reshape(len(x), -1, 3)),
+    ("record_copies", lambda *case: {k: x.numpy() for k, x in S.record_copies(*case).items()}),
+    ("record_copies", one_step_more),
+    ("record_in_place", one_step_more),
+    ("record_in_place", keeps_the_first_arrays),
+    (
+        "restart_finished",
+        lambda state, fresh, done: S.restart_finished(state, fresh, done) + 0 * fresh,
+    ),
+    ("number_trajectories", lambda done: S.number_trajectories(done.flip(0)).flip(0)),
+    (
+        "shares_after",
+        lambda shares, gains: S.shares_after(
+            shares, dict(zip(shares, gains.values(), strict=False))
+        ),
+    ),
+    ("needed_speedup", lambda share, gain: (s := S.needed_speedup(share, gain)) and round(s, 1)),
+    ("fast_training", training(tau=0)),
+    ("fast_training", training(tau=0.005)),
+    ("only_makes_a_view", lambda op, args, result: op.is_view),
+    (
+        "only_makes_a_view",
+        lambda op, *_: op.overloadpacket.__name__ in ("t", "select", "expand", "unbind"),
+    ),
+    ("make_guard", guard_on(lambda m: (type(m), m.training), lambda p: (p.dtype, p.requires_grad))),
+    ("make_guard", guard_on(lambda m: (type(m), m.training), place)),
+    ("make_guard", guard_on(identity, lambda p: (*place(p), p._version))),
+    ("make_guard", guard_on(identity, lambda p: (p.data_ptr(), p.requires_grad or p.ndim == 1))),
+    ("prepare_step", lambda weight, x, y, rate: S.prepare_step(weight, x, y, rate or 0.1)),
+    ("write_ring", adding_rows),
+    ("slice_starts", lambda done, newest, length: S.slice_starts(done, newest or -1, length)),
+    ("find_rows", lambda p, totals, mass: S.find_rows(p, totals, mass.floor())),
+    ("td_errors", lambda reward, *rest: S.td_errors(reward.sign(), *rest)),
+    ("clipped_gain", gaining(lambda new, old: new.exp() / old.exp())),
+    ("returns_so_far", less_a_cummax),
+    ("parted", parting(lambda a, b, tolerance: (a - b).abs().mean() > tolerance)),
+    ("parted", parting(lambda a, b, tolerance: (a - b).norm() > tolerance)),
+    ("parted", parting(lambda a, b, tolerance: not torch.allclose(a, b, atol=tolerance))),
+    ("parted", parting(anywhere, sorted)),
+    (
+        "runs_to_repay",
+        lambda t, gain, set_up, effort: (
+            int(effort // s) + 1 if (s := t - t / gain - set_up) > 0 else None
+        ),
+    ),
+    ("gradient_norm", lambda gradients: S.gradient_norm([g for g in gradients if g.ndim < 3])),
+]
+
+RIGHT = [
+    ("speedup_from_rounds", lambda a, b: np.median(np.divide(a, b))),
+    (
+        "tau_for",
+        lambda tau, every: 1 - torch.tensor(1 - tau, dtype=torch.float64).pow(every).item(),
+    ),
+    ("update_with_buffers", updating(nn.Module.parameters)),
+    ("pairs_once", pairs_by(lambda t, s: (t.data_ptr(), s.data_ptr()))),
+    ("draw_integers", lambda low, high, n: (low + torch.rand(n) * (high - low + 1)).floor().long()),
+    (
+        "encode_variables",
+        lambda i, n: F.one_hot(i + torch.tensor([0, *n[:-1]]).cumsum(0), sum(n)).any(-2),
+    ),
+    ("overlay", merging(lambda old, new, k: new.get(k, old.get(k)))),
+    (
+        "all_pairs",
+        lambda q, states, actions: rlnb.vmap(rlnb.vmap(q, (0, None)), (None, 0))(states, actions).T,
+    ),
+    ("gradient_norms", lambda w, b: 2 * (b["obs"] @ w - b["target"]).abs() * b["obs"].norm(dim=1)),
+    (
+        "gradient_norms",
+        lambda w, b: torch.vmap(grad(lambda w, x, y: (x @ w - y) ** 2), (None, 0, 0))(
+            w, b["obs"], b["target"]
+        ).norm(dim=1),
+    ),
+    (
+        "stacked_layer_norm",
+        lambda g, s, x: (
+            ((x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-5).sqrt()).movedim(0, -2) * g + s
+        ).movedim(-2, 0),
+    ),
+    (
+        "loop_ensemble",
+        lambda gru, w, x: torch.stack(
+            [
+                functional_call(gru, {k: w[k][n] for k in w}, x)[0]
+                for n in range(len(w["weight_ih_l0"]))
+            ]
+        ),
+    ),
+    ("actor_loss", lambda critic, action: -deepcopy(critic)(action).mean()),
+    ("dueling_q", lambda v, a, x: x @ v.mT + x @ a.mT - (x @ a.mT).mean(-1, keepdim=True)),
+    ("next_outputs", lambda rnn, now, later: rnn(torch.cat([now, later[:, -1:]], 1))[0][:, 1:]),
+    ("record_copies", S.record_in_place),
+    ("needed_speedup", lambda p, g: g * p / (1 - g * (1 - p)) if g * (1 - p) < 1 else None),
+    ("fast_training", training(tau=0.1)),
+    ("make_guard", guard_on(identity, place)),
+    ("write_ring", two_slices),
+    ("td_errors", lambda r, v, later, done, ended, gamma: r + gamma * later * ~ended - v),
+    ("clipped_gain", gaining(lambda new, old: torch.exp(new - old))),
+    ("parted", parting(anywhere)),
+    ("runs_to_repay", lambda t, g, u, e: -(-e // s) if (s := t * (1 - 1 / g) - u) > 0 else None),
+    ("gradient_norm", lambda gradients: torch.stack(torch._foreach_norm(gradients)).norm()),
+]
+
+
+def numbered(answers):
+    return [pytest.param(BY_NAME[key], f, id=f"{key}-{n}") for n, (key, f) in enumerate(answers)]
+
+
+@pytest.mark.parametrize(("exercise", "answer"), numbered(WRONG))
+def test_a_wrong_answer_is_refused(exercise, answer):
+    verdict = exercise.check(answer)
+    assert verdict.summary.startswith("Wrong on case")
+    assert "a rule is broken" not in verdict.details, "it is wrong, and not just slow"
+
+
+@pytest.mark.parametrize(("exercise", "answer"), numbered(RIGHT))
+def test_another_right_answer_passes(exercise, answer):
+    verdict = exercise.check(answer)
+    assert verdict.passed, verdict.details
