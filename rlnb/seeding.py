@@ -40,14 +40,14 @@ class RandomState:
     def save(self) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._torch = torch.get_rng_state()
-        # Asking for the state would start CUDA, which takes seconds.
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._devices = {x: torch.get_device_module(x).get_rng_state(x) for x in _devices_in_use()}
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
-        torch.cuda.set_rng_state_all(self._cuda)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -61,14 +61,21 @@ class RandomState:
             outer.restore()
 
 
+def _devices_in_use() -> list[torch.device]:
+    if torch.cuda.is_initialized():  # Asking for its state would start it, which takes seconds.
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [torch.device("mps")] if torch.backends.mps.is_available() else []
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Run a block with everything seeded, and leave the generators as they were found."""
-    outer = RandomState()
+    outer, outer_seed = RandomState(), torch.initial_seed()
     try:
         seed_everything(seed)
         yield
     finally:
+        torch.cuda.manual_seed_all(outer_seed)  # what CUDA starts from, if it had not started
         outer.restore()
 
 

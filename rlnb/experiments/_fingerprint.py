@@ -147,7 +147,8 @@ class Fingerprint:
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         lines = [repr((arguments, getattr(code, "co_exceptiontable", None)))]
         for index, step in enumerate(steps):
-            value = step.argval
+            # Python 3.11 does not look up the constant that holds a call's keywords.
+            value = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
             is_code = isinstance(value, CodeType)
             text = self._code(value, scope, closure) if is_code else self._describe(value)
             lines.append(f"{step.opname} {text}")

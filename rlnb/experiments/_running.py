@@ -3,6 +3,7 @@
 import inspect
 import json
 import platform
+import random
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlnb.experiments._run import BadRow, Row, as_row
@@ -23,6 +25,11 @@ from rlnb.seeding import seeded
 
 _PACKAGES = ("rlnb", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "stable_baselines3")
 _SECONDS_BETWEEN_REPORTS = 0.5
+
+
+def global_generators() -> list[Any]:
+    """`from random import choice` holds one of these. A copy of it would escape the run's seed."""
+    return [random.seed.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -103,8 +110,9 @@ def _run_alone(work: Work, index: int, numerics: Numerics, report: Report) -> Ou
 
 def _copy(setting: Any) -> Any:
     """So that a run which changes a list or a network leaves it as it was for the next."""
+    shared = {id(generator): generator for generator in global_generators()}
     try:
-        return setting if type(setting) is object else deepcopy(setting)
+        return setting if type(setting) is object else deepcopy(setting, shared)
     except Exception:  # such as a module
         return setting
 

@@ -4,12 +4,13 @@ import linecache
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import cloudpickle
 
 from rlnb.experiments._fingerprint import Fingerprint
-from rlnb.experiments._running import Work
+from rlnb.experiments._running import Work, global_generators
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Parcel:
     def of(cls, function: Any, build: Any, settings: list[dict[str, Any]]) -> "Parcel":
         contents = function, build, settings
         try:
-            by_name = cloudpickle.dumps(contents)
+            by_name = _dumps(contents)
         except Exception as error:
             raise TypeError(
                 f"The function, or something that it uses, cannot be sent to a worker: {error}. "
@@ -76,8 +77,25 @@ def _pickle_with(modules: set[str], contents: Any) -> bytes | None:
         cloudpickle.register_pickle_by_value(module)
     try:
         with suppress(Exception):  # The first pickle may yet do.
-            return cloudpickle.dumps(contents)
+            return _dumps(contents)
         return None
     finally:
         for module in added:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        for index, generator in enumerate(global_generators()):
+            if value is generator:
+                return _global_generator, (index,)
+        return super().reducer_override(value)
+
+
+def _global_generator(index: int) -> Any:
+    return global_generators()[index]
+
+
+def _dumps(contents: Any) -> bytes:
+    _Pickler(file := BytesIO()).dump(contents)
+    return file.getvalue()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
+from time import monotonic, thread_time
 
 from rlnb.experiments._results import Results
 from rlnb.experiments._run import Row, Run, as_columns
@@ -93,7 +93,8 @@ class _Notebook(Watch):
         from IPython.display import display
 
         self._wanted, self._done, self._live = wanted, done, live
-        self._stored, self._started, self._due = len(done), monotonic(), 0.0
+        self._stored, self._started = len(done), monotonic()
+        self._due = self._picture_due = 0.0
         self._image, self._drawn = "", (0, 0)
         self._lock = threading.Lock()
         self._output = display(self._shown(is_last=False), display_id=True)
@@ -110,19 +111,23 @@ class _Notebook(Watch):
 
     def draw(self, is_last: bool) -> None:
         with self._lock:
-            started = monotonic()
-            runs = [self._done.get(run.name) or self._so_far(run) for run in self._wanted]
-            results = Results(run for run in runs if run.length or run.traceback)
-            state = len(self._done), sum(run.length for run in runs)
-            if state != self._drawn:
-                self._drawn = state
-                with suppress(ValueError, KeyError):  # There is nothing to draw yet.
-                    drawn = picture(results.plot())
-                    source = f"data:image/png;base64,{b64encode(drawn.png or b'').decode()}"
-                    self._image = f'<img src="{source}" width="{drawn.width}" alt="The runs">'
+            if is_last or monotonic() >= self._picture_due:
+                started, is_first = thread_time(), not self._image  # The first loads libraries.
+                self._draw_runs()
+                # Drawing takes a core from the runs, so it gets a tenth of the time at most.
+                self._picture_due = monotonic() + (0 if is_first else 9 * (thread_time() - started))
             self._output.update(self._shown(is_last))
-            # Drawing takes a core from the runs, so it gets a tenth of the time at most.
-            self._due = monotonic() + max(1.0, 9 * (monotonic() - started))
+            self._due = monotonic() + 1
+
+    def _draw_runs(self) -> None:
+        runs = [self._done.get(run.name) or self._so_far(run) for run in self._wanted]
+        state = len(self._done), sum(run.length for run in runs)
+        if state != self._drawn:
+            self._drawn = state
+            with suppress(ValueError):  # There is nothing to draw yet.
+                drawn = picture(Results(runs).plot())
+                source = f"data:image/png;base64,{b64encode(drawn.png or b'').decode()}"
+                self._image = f'<img src="{source}" width="{drawn.width}" alt="The runs">'
 
     def _so_far(self, run: Run) -> Run:
         rows: list[Row] = []

@@ -16,7 +16,7 @@ class Browser(Panel):
         self._results, metrics, labels = results, results.metrics, list(results.groups)
         first = default_metric(metrics) if metrics else None
         self.metric = widgets.Dropdown(description="metric", options=metrics, value=first)
-        axes = [("automatic", None), *zip(metrics, metrics, strict=True)]
+        axes = [("automatic", ""), *zip(metrics, metrics, strict=True)]
         self.x = widgets.Dropdown(description="x", options=axes)
         self.seeds = widgets.Checkbox(description="each seed")
         self.settings = widgets.SelectMultiple(
@@ -36,7 +36,7 @@ class Browser(Panel):
             failures = f"<details><summary>{len(chosen.failures)} failed</summary>{failures}"
             failures = f'<div class="tex2jax_ignore mathjax_ignore">{failures}</details></div>'
         try:
-            drawn = picture(chosen.plot(metric, self.x.value, seeds=self.seeds.value))
+            drawn = picture(chosen.plot(metric, self.x.value or None, seeds=self.seeds.value))
         except (KeyError, ValueError) as error:
             self.show(html_table([], note=error.args[0] if chosen.runs else "No runs.") + failures)
             return

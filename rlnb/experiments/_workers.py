@@ -5,14 +5,18 @@ fate: when one of loky's workers dies, it kills the rest, and Dask runs tasks on
 one random state. With an executor of one process each, a crash costs one job on any backend.
 """
 
+import logging
+import math
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
+from time import monotonic, sleep
 from uuid import uuid4
 
 import joblib
@@ -57,8 +61,10 @@ def run_jobs(
             with joblib.Parallel(workers, **options) as parallel:
                 while some := list(islice(tasks, joblib.effective_n_jobs(workers))):
                     yield from parallel(some)
-    finally:
-        _stop(call)
+    except BaseException:
+        _stop(call, kill=True)
+        raise
+    _stop(call, kill=False)  # so that the workers close their files and loggers
 
 
 # The executors of each call, by the thread that waits on them; None once it has ended. A later
@@ -89,37 +95,48 @@ def _supervise(call: str, job: Job) -> tuple[int, list[Outcome]]:
 def _start(threads: int) -> ProcessPoolExecutor:
     if multiprocessing.current_process().daemon:  # as Dask's workers are, which forbids children
         multiprocessing.current_process().daemon = False
+    start_method = multiprocessing.get_start_method(allow_none=True)
     return ProcessPoolExecutor(
         max_workers=1,
         timeout=_IDLE_SECONDS,
         env=dict.fromkeys(_THREAD_LIMITS, str(threads)),
         initializer=_prepare,
-        initargs=(os.getpid(), multiprocessing.get_start_method(allow_none=True)),
+        initargs=(os.getpid(), start_method, logging.getLogger("torchrl").level),
     )
 
 
-def _stop(call: str) -> None:
+def _stop(call: str, kill: bool) -> None:
     with _lock:
         own, _executors[call] = _executors.get(call) or {}, None
     for executor in list(own.values()):
-        executor.shutdown(kill_workers=True)
+        executor.shutdown(wait=kill, kill_workers=kill)
 
 
-def _prepare(parent: int, start_method: str | None) -> None:
+def _prepare(parent: int, start_method: str | None, log_level: int) -> None:
+    logging.getLogger("torchrl").setLevel(log_level)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets it too, and decides.
     # loky makes itself the default, which the workers of a ParallelEnv would not know.
     multiprocessing.set_start_method(None if start_method == "loky" else start_method, force=True)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_end_when_unwanted, args=(parent,), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
-    """A run whose kernel has been killed has nobody to give its rows to."""
-    while os.getppid() == parent and psutil.pid_exists(parent):
-        threading.Event().wait(0.5)
+_deadline = math.inf  # in a worker without a job, the time by which it should have ended
+
+
+def _end_when_unwanted(parent: int) -> None:
+    """End a worker whose caller was killed, or whose exit waits on what a run left open."""
+    while os.getppid() == parent and psutil.pid_exists(parent) and monotonic() < _deadline:
+        sleep(0.5)
     for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
         with suppress(psutil.Error):
             process.kill()
 
 
 def _run(job: Job) -> list[Outcome]:
-    return run_job(job.parcel.open(job.members), job.numerics, job.report)
+    global _deadline
+    _deadline = math.inf
+    try:
+        return run_job(job.parcel.open(job.members), job.numerics, job.report)
+    finally:
+        sys.stdout.flush()
+        _deadline = monotonic() + 3 * _IDLE_SECONDS

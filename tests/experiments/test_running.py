@@ -205,6 +205,18 @@ def test_a_file_is_strict_json_and_keeps_every_bit(tmp_path):
     assert repr(rlnb.Results.load(tmp_path).runs[0].columns["a"]) == repr([*values, None])
 
 
+def test_a_folder_of_format_1_opens(tmp_path):
+    (tmp_path / "runs").mkdir()
+    index = '{"kind": "rlnb experiment", "format": 1, "order": ["k-2"]}'
+    (tmp_path / "experiment.json").write_text(index)
+    (tmp_path / "runs" / "k-2.json").write_text(
+        '{"format": 1, "settings": {"lr": 0.5}, "seed": 2, "key": "k", "traceback": null, '
+        '"seconds": 1.0, "versions": {}, "code": {}, "columns": {"a": [1.5, "inf"]}}'
+    )
+    table = rlnb.Results.load(tmp_path).table
+    assert table.to_dict("list") == {"lr": [0.5, 0.5], "seed": [2, 2], "a": [1.5, math.inf]}
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "experiment.json").write_text('{"kind": "rlnb experiment", "format": 2}')
     with pytest.raises(ValueError, match="Upgrade"):
@@ -253,7 +265,7 @@ def unused(): return 60
 def train(seed, kind=None):
     import later
     inner = sum(GAMMA * x for x in TABLE["a"][:1]) + WEIGHTS.sum() + CONFIG.double + Net()(0)
-    return {"a": inner + cached() + decorated() + closure() + bound(1) + helpers.used() + 70}
+    return {"a": round(number=1) + inner + cached() + decorated() + closure() + bound(1) + helpers.used() + 70}
 class Kind:
     size = 80
 """
@@ -285,6 +297,7 @@ def study(tmp_path, monkeypatch):
     ("old", "new", "name"),
     [
         ("+ 70", "- 70", "train"),
+        ("number=", "ndigits=", "train"),
         ("0.9", "0.8", "GAMMA"),
         ('"b"', '"c"', "TABLE"),
         ("ones", "zeros", "WEIGHTS"),

@@ -66,13 +66,15 @@ def test_a_seed_fixes_everything_with_any_number_of_workers(monkeypatch):
 
 CELL = """
 import torch
+from random import choice
+from numpy.random import rand
 SCALE = 3
 class Net(torch.nn.Linear):
     def forward(self, x): return SCALE * super().forward(x)
 def train(seed):
     net = Net(64, 64)
     net(torch.rand(64, 64)).sum().backward()
-    return {"gradient": net.weight.grad.norm()}
+    return {"gradient": net.weight.grad.norm(), "choice": choice(range(999)), "rand": rand()}
 """
 
 
