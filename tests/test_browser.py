@@ -133,13 +133,24 @@ def test_train_draws_curves_that_an_interrupt_keeps(browser, tmp_path):
         panel = run_all(page, "Train")
         panel.get_by_label("seed").fill("3")
         panel.get_by_label("seed").press("Tab")
-        panel.get_by_role("button").click()
+        # Both clicks of a double click reach the kernel before it can disable the button.
+        panel.get_by_role("button").evaluate("button => { button.click(); button.click() }")
         label = panel.get_by_text("seed 3")
         label.wait_for()
         page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
         panel.get_by_text("Interrupted").wait_for()
         panel.locator("button:enabled").wait_for()
+        page.wait_for_timeout(2000)
 
+        assert panel.get_by_text("Interrupted").is_visible(), "the second click started a run"
         assert label.is_visible()
         assert panel.locator("img.widget-image").is_visible()
         assert page.locator(ERRORS).count() == 0
+
+
+def test_the_stored_advice_fits_a_laptops_window(browser, tmp_path):
+    with opened(browser, Path(shutil.copy(LESSONS / "13_a_case_study.ipynb", tmp_path))) as page:
+        heading = page.get_by_role("columnheader", name="change to").first
+        heading.wait_for()
+        output = page.locator(".jp-OutputArea-output", has=heading).first
+        assert output.evaluate("box => box.scrollWidth <= box.clientWidth")

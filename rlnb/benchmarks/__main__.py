@@ -1,46 +1,55 @@
-"""Measure the agents of lessons 9 and 12, with stock TorchRL and with rlnb."""
+"""The figures of docs/benchmarks.md that are not rows of `bench`, and writing that page."""
 
 import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rlnb import lab
 from rlnb.benchmarks.headline import plot_headline
-from rlnb.benchmarks.learning import CONTENDERS, gain, learning_check
+from rlnb.benchmarks.learning import CONTENDERS, learning_check
+from rlnb.benchmarks.pages import Row, fill_in, replace_table
 from rlnb.benchmarks.profiles import profile_of, profiler_overhead
-from rlnb.benchmarks.rows import ROWS
 from rlnb.benchmarks.tasks import ALL_TASKS
+from rlnb.benchmarks.updates import recording_cost
 from rlnb.lab._display import text_table
 from rlnb.lab._machine import describe_machine, summarise_machine
-from rlnb.lab._reports import load_report, report_table, run_benchmarks
+from rlnb.lab._reports import Report, load_report
 from rlnb.lab.profiler import PHASES
 
-_ROW = "{agent:<30}{library:<9}{seed:>4}{frames:>8}{seconds:>9.1f}{return:>9.2f}{bar:>7}"
-_HEADER = f"{'agent':<30}{'library':<9}seed  frames  seconds   return    bar"
+
+def _show(rows: list[Row], page: Path | None) -> None:
+    print(text_table(rows), end="\n\n")
+    if page:
+        replace_table(page, rows)
 
 
 def _learn(options: argparse.Namespace) -> int:
     """Print the final return of each run. The exit status is 1 if any is not above its bar."""
-    tasks, curves = [ALL_TASKS[name] for name in dict.fromkeys(options.tasks)], []
-    print(_HEADER)
-    for curve in learning_check(tasks, options.seeds):
-        curves.append(curve)
-        print(_ROW.format_map(curve.row()) + ("" if curve.learned else "  missed"), flush=True)
-    for task in tasks:
-        print(f"{task.title}: the same steps, {gain(curves, task):.2f} times as fast with rlnb")
-    return 0 if all(curve.learned for curve in curves) else 1
+    names = list(dict.fromkeys(options.tasks))
+    results = learning_check(names, options.seeds)
+    rows, learned = [], not results.failures
+    for name in names:
+        task = ALL_TASKS[name]
+        rows.append({"Agent": task.title, "Env steps": f"{task.frames:,}", "Bar": f"{task.bar:g}"})
+        for library in CONTENDERS:
+            returns = [
+                run.columns.get("return", [math.nan])[-1]
+                for run in results.select(agent=name, library=library).runs
+            ]
+            rows[-1][library] = ", ".join(f"{final:.3g}" for final in returns)
+            learned &= all(final > task.bar for final in returns)
+    _show(rows, options.into)
+    return 0 if learned else 1
 
 
 def _profile(options: argparse.Namespace) -> int:
-    shares = {
-        f"{task.name} {name}": profile_of(task, use, options.seconds).shares
-        for task in ALL_TASKS.values()
-        for name, use in CONTENDERS.items()
-    }
-    rows = [{"phase": p} | {loop: f"{own[p]:.0%}" for loop, own in shares.items()} for p in PHASES]
-    print(text_table(rows), end="\n\n")
+    rows = [{"Phase": phase} for phase in PHASES]
+    for task in ALL_TASKS.values():
+        shares = [profile_of(task, use, options.seconds).shares for use in CONTENDERS.values()]
+        for row in rows:
+            row[task.name] = " / ".join(f"{100 * own[row['Phase']]:.0f}" for own in shares)
+    _show(rows, options.into)
     for name, use in CONTENDERS.items():
         comparison = profiler_overhead(use, 2 * options.seconds)
         ratios = comparison.speedup("profiled"), *comparison.interval("profiled")
@@ -50,18 +59,39 @@ def _profile(options: argparse.Namespace) -> int:
     return 0
 
 
-def _headline(options: argparse.Namespace) -> int:
-    names = ("loop/", "compiled/loop") if options.compiled else "loop/"
-    chosen = [row for row in ROWS if row.name.startswith(names)]
-    report = load_report(options.load) if options.load else run_benchmarks(chosen)
-    if not options.load:
-        print(report_table(report))
-    _save(plot_headline(report), options.figure)
+def _tapes(options: argparse.Namespace) -> int:
+    recording_cost("DQN", 8, 8)  # the first recording in a process also imports and fills caches
+    rows = []
+    for agent, width, batch in [
+        ("DQN", 64, 64),
+        ("PPO", 64, 64),
+        ("SAC", 64, 256),
+        ("SAC", 1024, 256),
+    ]:
+        seconds, held = recording_cost(agent, width, batch)
+        costs = {
+            "Time lost to recording": f"{seconds:.1f} s",
+            "Memory held": f"{held / 1e6:.2f} MB",
+        }
+        rows.append({"Update": f"{agent}, {width}×2, batch {batch}", **costs})
+    _show(rows, options.into)
     return 0
 
 
-def _save(figure: Any, path: Path) -> None:
-    path.write_bytes(lab.picture(figure).png or b"")
+def _merged(paths: list[Path]) -> Report:
+    reports = [*map(load_report, paths)]
+    return reports[-1] | {"benchmarks": [entry for r in reports for entry in r["benchmarks"]]}
+
+
+def _tables(options: argparse.Namespace) -> int:
+    for page in options.into:
+        fill_in(page, _merged(options.reports))
+    return 0
+
+
+def _headline(options: argparse.Namespace) -> int:
+    options.figure.write_bytes(lab.picture(plot_headline(_merged(options.load))).png or b"")
+    return 0
 
 
 def _new_file(text: str) -> Path:
@@ -84,10 +114,19 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--seconds", type=float, default=5, help="for each loop (default: 5)")
     profile.set_defaults(run=_profile)
 
-    headline = commands.add_parser("headline", help="run the loop benchmarks and draw them")
+    tapes = commands.add_parser("tapes", help="measure what recording an update costs")
+    tapes.set_defaults(run=_tapes)
+    for command in (learn, profile, tapes):
+        command.add_argument("--into", type=Path, metavar="PAGE", help="write the table there too")
+
+    tables = commands.add_parser("tables", help="write `bench --json` reports into pages")
+    tables.add_argument("reports", type=Path, nargs="+")
+    tables.add_argument("--into", type=Path, nargs="+", metavar="PAGE", required=True)
+    tables.set_defaults(run=_tables)
+
+    headline = commands.add_parser("headline", help="draw the loops of `bench --json` reports")
     headline.add_argument("figure", type=_new_file, help="the PNG to write")
-    headline.add_argument("--load", type=Path, metavar="FILE", help="draw a `bench --json` report")
-    headline.add_argument("--compiled", action="store_true", help="add those that compile: minutes")
+    headline.add_argument("--load", type=Path, nargs="+", metavar="REPORT", required=True)
     headline.set_defaults(run=_headline)
     return parser
 

@@ -10,7 +10,6 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
-from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import EGreedyModule
 from torchrl.objectives import LossModule, SoftUpdate
 from torchrl.objectives.value import GAE
@@ -113,14 +112,3 @@ def train(agent: Agent, frames: int) -> Agent:
             for _ in range(task.updates_per_batch):
                 agent.update(agent.buffer.sample())
     return agent
-
-
-def evaluate(agent: Agent) -> float:
-    return greedy_return(agent.task, agent.policy)
-
-
-def greedy_return(task: Task, policy: nn.Module) -> float:
-    """The mean return without exploration. Training goes on as if this had not been called."""
-    greedy = set_exploration_type(ExplorationType.DETERMINISTIC)
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), greedy:
-        return task.evaluate(policy)

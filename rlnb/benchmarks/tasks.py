@@ -6,12 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 import gymnasium
-import numpy as np
 import torch
-from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.envs import EnvBase, GymEnv
+from torchrl.envs import EnvBase, GymEnv, GymWrapper
 from torchrl.modules import (
     EGreedyModule,
     ProbabilisticActor,
@@ -20,8 +18,10 @@ from torchrl.modules import (
 )
 from torchrl.objectives import ClipPPOLoss, DQNLoss, LossModule, SACLoss
 
+import rlnb
 from rlnb.benchmarks import cue_recall
 from rlnb.benchmarks.networks import mlp, tanh_normal_actor
+from rlnb.seeding import seeded
 
 EPSILON_END, EPSILON_FRAMES = 0.1, 3000
 FIRST_ALPHA = 0.3
@@ -45,7 +45,7 @@ class Task:
     name: str
     title: str
     build: Callable[["Task"], Parts]
-    evaluate: Callable[[nn.Module], float]  # the mean return on fixed test episodes
+    test_env: Callable[[nn.Module], EnvBase]  # for a policy; each member plays one test episode
     bar: float  # the return that counts as having learned the task
     frames: int  # the length of a run that reaches the bar
     short_frames: int  # the lesson's run: about when the return first reaches the bar
@@ -72,6 +72,13 @@ class Task:
     def epochs(self) -> int:
         """How often an on-policy agent goes through each batch."""
         return self.updates_per_batch * self.batch_size // self.frames_per_batch
+
+    def test(self, policy: nn.Module) -> float:
+        """The mean return on fixed episodes. Training goes on as if this had not been called."""
+        with seeded(_TEST_SEED):
+            env = self.test_env(policy)
+            env.set_seed(_TEST_SEED)
+            return rlnb.evaluate(env, policy, episodes=env.numel()).mean().item()
 
     def frames_for(self, updates: int) -> int:
         """The frames in which the agent makes about that many updates: one batch at least."""
@@ -134,30 +141,21 @@ def build_recurrent(task: Task) -> Parts:
     return Parts(cue_recall.make_env(actor), actor, loss)
 
 
-def evaluate_on_cue_recall(policy: nn.Module, episodes: int = 100) -> float:
-    env = cue_recall.make_env(policy, episodes, seed=_TEST_SEED)
-    return env.rollout(cue_recall.STEPS, policy)["next", "reward"].sum().item() / episodes
+def recall_tests(policy: nn.Module) -> EnvBase:
+    return cue_recall.make_env(policy, envs=100)
 
 
-def evaluate_on_gymnasium(name: str, policy: nn.Module, episodes: int = 10) -> float:
-    """Play the test episodes side by side, in Gymnasium itself: no code under test takes part."""
-    envs = gymnasium.make_vec(name, episodes, vectorization_mode="sync")
-    observation, _ = envs.reset(seed=_TEST_SEED)
-    returns, playing = np.zeros(episodes), np.ones(episodes, dtype=bool)
-    while playing.any():
-        data = policy(TensorDict(observation=torch.from_numpy(observation), batch_size=[episodes]))
-        observation, reward, terminated, truncated, _ = envs.step(data["action"].numpy())
-        returns += reward * playing
-        playing &= ~(terminated | truncated)
-    envs.close()
-    return float(returns.mean())
+def gymnasium_tests(name: str, policy: nn.Module) -> EnvBase:
+    mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    envs = gymnasium.make_vec(name, 10, "sync", vector_kwargs=mode)
+    return GymWrapper(envs, categorical_action_encoding=True)
 
 
 DQN = Task(
     "dqn",
     "DQN on CartPole",
     build_dqn,
-    partial(evaluate_on_gymnasium, "CartPole-v1"),
+    partial(gymnasium_tests, "CartPole-v1"),
     bar=195,
     frames=12_000,
     short_frames=4000,
@@ -173,7 +171,7 @@ SAC = Task(
     "sac",
     "SAC on Pendulum",
     build_sac,
-    partial(evaluate_on_gymnasium, "Pendulum-v1"),
+    partial(gymnasium_tests, "Pendulum-v1"),
     bar=-250,
     frames=2000,
     short_frames=1350,
@@ -194,7 +192,7 @@ PPO = Task(
     "ppo",
     "PPO on CartPole",
     build_ppo,
-    partial(evaluate_on_gymnasium, "CartPole-v1"),
+    partial(gymnasium_tests, "CartPole-v1"),
     bar=195,
     frames=24 * 512,
     short_frames=8 * 512,
@@ -210,7 +208,7 @@ RECURRENT = Task(
     "recurrent",
     "Recurrent SAC on cue recall",
     build_recurrent,
-    evaluate_on_cue_recall,
+    recall_tests,
     bar=0.95,
     frames=10 * cue_recall.ENVS * cue_recall.STEPS,
     short_frames=6 * cue_recall.ENVS * cue_recall.STEPS,

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import add
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -190,3 +191,16 @@ def refused() -> dict[str, Candidate]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CaptureWarning)
         return _racing(learners, make_batch("DQN", 64))
+
+
+def recording_cost(agent: str, width: int, batch: int) -> tuple[float, int]:
+    """The seconds that a captured update's first calls lose, and the bytes that it then holds."""
+    data, seconds = make_batch(agent, batch), []
+    made = learner(agent, width=width)
+    made.update(data)  # builds the optimizer's state
+    for update in (made.update, captured := rlnb.capture(made.update)):
+        started = perf_counter()
+        for _ in range(_WARM_UP):
+            update(data)
+        seconds.append(perf_counter() - started)
+    return seconds[1] - seconds[0], rlnb.explain(captured).facts["bytes held"]

@@ -8,7 +8,7 @@ from rlnb.lab._diagrams import draw_graph, draw_sharing
 from rlnb.lab._display import source, table
 from rlnb.lab._explorer import explore
 from rlnb.lab._machine import start
-from rlnb.lab._panel import Panel
+from rlnb.lab._panel import ButtonPanel, Panel
 from rlnb.lab._style import colour, figure, picture
 from rlnb.lab._sweeps import Sweep, sweep
 from rlnb.lab._timing import Candidate
@@ -16,6 +16,7 @@ from rlnb.lab.exercises import Draw, Exercise, Work, at_most, calls, no_loop, wi
 
 __all__ = [
     "Benchmark",
+    "ButtonPanel",
     "Candidate",
     "Comparison",
     "Disagreement",

@@ -1,7 +1,7 @@
 """`compare`: check that candidates agree, then time them against each other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -27,6 +27,8 @@ from rlnb.lab._style import picture
 from rlnb.lab._timing import Candidate, Candidates, as_candidates, time_interleaved
 
 Baseline = str | Sequence[str] | None
+
+_VISIBLE_GAP = 0.15
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +104,7 @@ class Comparison:
         return [baseline / own for baseline, own in pairs]
 
     def __repr__(self) -> str:
-        return f"{self.title}\n{text_table(_cells(self))}\n{findings(self)}".lstrip()
+        return f"{self.title}\n{text_table(_cells(self))}\n{findings(self)}{_caveat(self)}".lstrip()
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -119,9 +121,25 @@ def findings(comparison: Comparison) -> str:
     return " ".join(sentences)
 
 
+def _caveat(comparison: Comparison) -> str:
+    """Says why, if dividing two times in the table would contradict a speed-up."""
+    for name in comparison.times if comparison.baseline in comparison.times else ():
+        by_times = comparison.seconds(comparison.baseline) / comparison.seconds(name)
+        verdict = comparison.verdict(name)
+        opposite = by_times < 1 if verdict == "faster" else verdict == "slower" and by_times > 1
+        if opposite or abs(math.log(by_times / comparison.speedup(name))) > _VISIBLE_GAP:
+            return (
+                " The times and the speed-ups disagree, because the machine's speed changed from "
+                "round to round. Trust the speed-ups, which compare within a round, or measure "
+                "again when it is quiet."
+            )
+    return ""
+
+
 def comparison_html(comparison: Comparison) -> str:
     rounds = max(map(len, comparison.times.values()))
     note = f"{findings(comparison)} {rounds} rounds; {summarise_machine(comparison.machine)}."
+    note += _caveat(comparison)
     return html_table(_cells(comparison), comparison.title, note)
 
 
@@ -149,6 +167,7 @@ def compare(
     rounds: int | None = None,
     threads: int | None = None,
     title: str = "",
+    progress: Callable[[str], Any] = lambda news: None,
 ) -> Comparison:
     """Check that the candidates give the same result, then time them in interleaved rounds.
 
@@ -163,6 +182,7 @@ def compare(
         rounds: A fixed number of rounds. Fewer than six give no interval.
         threads: The number of torch threads for this comparison alone.
         title: A caption for the table.
+        progress: Is told what comes next, and how long is left, between the timed calls.
 
     Raises:
         Disagreement: Before any timing, if two results differ. A candidate that raises is
@@ -172,10 +192,13 @@ def compare(
     baselines = _baselines(baseline, list(named))
     _validate(check, seconds, rounds, threads)
     with using_threads(threads), rewinding_randomness():
+        progress("Checking the results…")
         results, errors = _first_results(named, check)
         agreed = _check_results(results, baselines, check)
         working = {name: named[name] for name in named if name not in errors}
-        times, late_errors = time_interleaved(working, seconds, rounds) if working else ({}, {})
+        times, late_errors = (
+            time_interleaved(working, seconds, rounds, progress) if working else ({}, {})
+        )
         machine = describe_machine()
     errors |= late_errors
     if not times:

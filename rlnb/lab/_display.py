@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
+_UNBROKEN = 30  # characters; a longer cell may break inside a word, so that its table fits the page
+
 
 @dataclass(frozen=True, repr=False)
 class Shown:
@@ -52,7 +54,8 @@ def html_table(rows: Sequence[Mapping[str, Any]], title: str = "", note: str = "
 
     def line(tag: str, texts: Sequence[Any]) -> str:
         return "".join(
-            f'<{tag} style="text-align:{"right" if right else "left"};padding:.3em .8em">'
+            f'<{tag} style="text-align:{"right" if right else "left"};padding:.3em .8em'
+            f'{";overflow-wrap:anywhere" if len(str(text)) > _UNBROKEN else ""}">'
             f"{escape(str(text))}</{tag}>"
             for text, right in zip(texts, is_numeric, strict=True)
         )

@@ -3,24 +3,21 @@
 import gc
 from collections.abc import Callable, Iterable
 from functools import partial
-from html import escape
+from time import perf_counter
 from typing import Any
 
 from rlnb.lab._agreement import Check
 from rlnb.lab._comparison import Baseline, Comparison, compare, comparison_html, findings
-from rlnb.lab._display import describe_error
 from rlnb.lab._memory import AllocationGuard, require_memory
-from rlnb.lab._panel import Panel
+from rlnb.lab._panel import ButtonPanel
 from rlnb.lab._style import picture
 from rlnb.lab._sweeps import MakeCandidates, as_grid, describe_setting
 
 
-class Explorer(Panel):
+class Explorer(ButtonPanel):
     """A slider for each parameter, a Measure button, and the latest result."""
 
-    def __init__(
-        self, measure: Callable[[dict[str, Any]], Comparison], grid: dict[str, list[Any]]
-    ) -> None:
+    def __init__(self, measure: Callable[..., Comparison], grid: dict[str, list[Any]]) -> None:
         import ipywidgets as widgets
 
         self._measure = measure
@@ -34,38 +31,34 @@ class Explorer(Panel):
             )
             for name, values in grid.items()
         }
-        self.button = widgets.Button(description="Measure", button_style="primary")
-        self.button.on_click(lambda _: self.measure())
-        self.status = widgets.HTML()
-        self._outcome = ""
-        super().__init__([*self.controls.values(), widgets.HBox([self.button, self.status])])
-        self.measure()
+        self._outcome, self._last_news = "", 0.0
+        super().__init__([*self.controls.values()], "Measure")
+        self.press()
 
     def measure(self) -> None:
         """Measure at the current setting of the controls. Errors appear beside the button."""
-        self.button.disabled = True
-        self.status.value = "Measuring…"
-        self.comparison = None
-        try:
-            comparison = self._measure({name: c.value for name, c in self.controls.items()})
-            plot = picture(comparison.plot())
-        except KeyboardInterrupt:
-            self._show_failure("Interrupted. Press Measure to try again.")
-        except Exception as error:
-            self._show_failure(describe_error(error))
-        else:
-            self.comparison, self._outcome = comparison, findings(comparison)
-            self.status.value = ""
-            self.show(comparison_html(comparison), plot)
-        finally:
-            self.button.disabled = False
-        gc.collect()  # figures and modules hold cycles, which would pile up between presses
+        self.press()
 
-    def _show_failure(self, message: str) -> None:
-        # The last result is removed, so that it cannot be read as that of the new setting.
-        self._outcome = message
-        self.show("")
-        self.status.value = f'<div class="tex2jax_ignore mathjax_ignore">⚠ {escape(message)}</div>'
+    def work(self) -> None:
+        self.comparison, self._last_news = None, perf_counter()
+        self.say("Building the workload…")
+        comparison = self._measure({n: c.value for n, c in self.controls.items()}, self._progress)
+        self.show(comparison_html(comparison), picture(comparison.plot()))
+        self.comparison, self._outcome = comparison, findings(comparison)
+
+    def press(self) -> str:
+        if failure := super().press():
+            # The last result is removed, so that it cannot be read as that of the new setting.
+            self._outcome = failure
+            self.show("")
+        gc.collect()  # figures and modules hold cycles, which would pile up between presses
+        return failure
+
+    def _progress(self, news: str) -> None:
+        # Sending a message wakes other threads, which would disturb a quick measurement.
+        if perf_counter() - self._last_news > 0.5:
+            self.say(news)
+            self._last_news = perf_counter()
 
     def __repr__(self) -> str:
         return f"Explorer of {', '.join(self.controls)}. {self._outcome}"
@@ -96,11 +89,12 @@ def explore(
         compare, baseline=baseline, check=check, seconds=seconds, rounds=rounds, threads=threads
     )
 
-    def measure(setting: dict[str, Any]) -> Comparison:
+    def measure(setting: dict[str, Any], progress: Callable[[str], None]) -> Comparison:
         if memory is not None:
             require_memory(memory(**setting))
         with AllocationGuard():
             candidates = make_candidates(**setting)
-        return run(candidates, title=": ".join(filter(None, [title, describe_setting(setting)])))
+        caption = ": ".join(filter(None, [title, describe_setting(setting)]))
+        return run(candidates, title=caption, progress=progress)
 
     return Explorer(measure, grid)

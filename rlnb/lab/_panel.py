@@ -2,9 +2,10 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from html import escape
 from typing import Any
 
-from rlnb.lab._display import Shown
+from rlnb.lab._display import Shown, describe_error
 
 # A widget dies with its kernel, and a saved notebook keeps only ordinary outputs. So a panel shows
 # its result in both forms. The first rule hides the copy while the widget lives, and the second
@@ -54,3 +55,49 @@ class Panel:
         controls = {"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}
         display(controls, raw=True)
         self._copy = display(self._saved_copy(), raw=True, display_id=name)
+
+
+class ButtonPanel(Panel):
+    """A panel whose button calls `work`. Beside the button stands its progress, or its error."""
+
+    def __init__(self, controls: Sequence[Any], label: str) -> None:
+        import ipywidgets as widgets
+
+        self.status, self._row, self._label = widgets.HTML(), widgets.HBox(), label
+        self._new_button()
+        super().__init__([*controls, self._row])
+
+    def work(self) -> None:
+        raise NotImplementedError
+
+    def say(self, text: str) -> None:
+        self.status.value = (
+            text and f'<div class="tex2jax_ignore mathjax_ignore">{escape(text)}</div>'
+        )
+
+    def press(self) -> str:
+        """Do the work. A button swallows errors, so one is shown, and its text is returned."""
+        self.button.disabled, failure = True, ""
+        try:
+            self.work()
+        except KeyboardInterrupt:
+            failure = f"Interrupted. Press {self._label} to start again."
+        except Exception as error:
+            failure = describe_error(error)
+        finally:
+            self._new_button()
+        self.say(failure and f"⚠ {failure}")
+        return failure
+
+    def _new_button(self) -> None:
+        """The second click of a double click waits in the kernel's queue until the work is over.
+
+        By then it belongs to a button that is no longer the panel's, and so it does nothing.
+        """
+        import ipywidgets as widgets
+
+        self.button = widgets.Button(
+            description=self._label, button_style="primary", layout={"flex": "none"}
+        )
+        self.button.on_click(lambda button: button is self.button and self.press())
+        self._row.children = [self.button, self.status]

@@ -56,12 +56,12 @@ def load_report(path: Path) -> Report:
 
 
 def report_table(report: Report) -> str:
-    rows = [_summarise(entry) for entry in report["benchmarks"]]
+    rows = [summarise(entry) for entry in report["benchmarks"]]
     errors = [f"{e['name']} failed: {e['error']}" for e in report["benchmarks"] if e["error"]]
     return "\n\n".join([text_table(rows), summarise_machine(report["machine"]), *errors])
 
 
-def _summarise(entry: dict[str, Any]) -> dict[str, str]:
+def summarise(entry: dict[str, Any]) -> dict[str, str]:
     cells = {"name": entry["name"], "workload": entry["title"]}
     if entry["error"]:
         blank = dict.fromkeys(["baseline", "rlnb", "speed-up", "others"], "")

@@ -97,7 +97,10 @@ def _warm_up(candidate: Candidate, seconds: float) -> float:
 
 
 def time_interleaved(
-    candidates: dict[str, Candidate], seconds: float, rounds: int | None
+    candidates: dict[str, Candidate],
+    seconds: float,
+    rounds: int | None,
+    progress: Callable[[str], Any],
 ) -> tuple[dict[str, list[float]], dict[str, Exception]]:
     """Return each candidate's seconds per call in each round, and the errors of those that raised.
 
@@ -108,18 +111,21 @@ def time_interleaved(
     block_seconds = seconds / len(candidates) / (rounds or _MOST_ROUNDS)
     cost = {}
     for name, candidate in candidates.items():
+        progress(f"Warming up {name}…")
         try:
             cost[name] = _warm_up(candidate, block_seconds)
         except Exception as error:
             errors[name] = error
     calls = {name: max(1, round(block_seconds / cost[name])) for name in cost}
+    round_seconds = sum(calls[name] * cost[name] for name in cost) or seconds
     if rounds is None:
-        round_seconds = sum(calls[name] * cost[name] for name in cost) or seconds
         rounds = min(_MOST_ROUNDS, max(_FEWEST_ROUNDS, round(seconds / round_seconds)))
 
     times: dict[str, list[float]] = {name: [] for name in cost}
     shuffler = random.Random(0)
-    for _ in range(rounds):
+    for done in range(rounds):
+        left = math.ceil((rounds - done) * round_seconds)
+        progress(f"Round {done + 1} of {rounds}: about {left} s left")
         for name in shuffler.sample(list(times), len(times)):
             try:
                 times[name].append(time_block(candidates[name], calls[name]))

@@ -58,9 +58,13 @@ class Script:
         return Script(text)
 
     def diff(self, before: "Script") -> str:
-        """The lines that differ from those of `before`."""
+        """The lines that differ from those of `before`, but for the import that `edit` adds."""
         lines = difflib.unified_diff(before.text.splitlines(), self.text.splitlines(), n=0)
-        changed = (line for line in list(lines)[2:] if line[0] in "+-" and line[1:].strip())
+        changed = (
+            line
+            for line in list(lines)[2:]
+            if line[0] in "+-" and line[1:] not in ("", "import rlnb")
+        )
         return "\n".join(f"{line[0]} {line[1:].strip()}" for line in changed)
 
     def start(self, **options: int) -> Run:
@@ -96,7 +100,7 @@ def same_weights(expected: Weights, actual: Weights) -> bool:
 
 
 def ported() -> Script:
-    """The script as the lesson leaves it."""
+    """The script with the lesson's first four edits."""
     return (
         stock()
         .edit("    def update(", "    @rlnb.capture\n    def update(")

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from html import escape
 from time import perf_counter
 from typing import Any
 
@@ -98,29 +97,21 @@ def compiling_costs(agent: str = "SAC", batch: int = 256) -> list[dict[str, str]
     return rows
 
 
-class CompileRace(lab.Panel):
+class CompileRace(lab.ButtonPanel):
     """`compiling_costs` behind a button."""
 
     def __init__(self) -> None:
         import ipywidgets as widgets
 
         self.agent = widgets.Dropdown(options=["DQN", "PPO", "SAC"], description="agent")
-        self.button = widgets.Button(description="Compile and race", button_style="primary")
-        self.button.on_click(self._race)
-        super().__init__([widgets.HBox([self.agent, self.button])])
+        super().__init__([self.agent], "Compile and race")
         self.show("Nothing has been compiled yet.")
 
-    def _race(self, _: Any) -> None:
+    def work(self) -> None:
         agent, batch = self.agent.value, 256 if self.agent.value == "SAC" else 64
-        self.button.disabled = True
-        self.show(f"Compiling {agent} in two ways. This takes a minute or two the first time.")
-        try:
-            title = f"One {agent} update, batch {batch}"
-            self.show(str(lab.table(compiling_costs(agent, batch), title).html))
-        except (Exception, KeyboardInterrupt) as error:  # a widget's errors show nowhere else
-            self.show(escape(f"Stopped. {type(error).__name__}: {error}"))
-        finally:
-            self.button.disabled = False
+        self.say(f"Compiling {agent} in two ways. This takes a minute or two the first time.")
+        title = f"One {agent} update, batch {batch}"
+        self.show(str(lab.table(compiling_costs(agent, batch), title).html))
 
     def __repr__(self) -> str:
         return "A button that races torch.compile"

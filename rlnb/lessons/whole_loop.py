@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from html import escape
+from itertools import product
 from time import perf_counter
 from typing import Any
 
 import rlnb
 from rlnb import lab
 from rlnb.benchmarks.agents import TECHNIQUES, Agent, backward
-from rlnb.benchmarks.learning import CONTENDERS, Curve, learn
+from rlnb.benchmarks.learning import CONTENDERS, learn
 from rlnb.benchmarks.loops import same_outcome, training
 from rlnb.benchmarks.profiles import quick_to_start, warm_agent
 from rlnb.benchmarks.tasks import DQN, Task
@@ -18,6 +19,8 @@ from rlnb.lab import Candidate, Comparison
 from rlnb.lab.profiler import PHASES, Profile
 
 _LABELS = {"torchrl": "TorchRL", "rlnb": "with rlnb"}
+Curves = dict[tuple[str, str], list[dict[str, float]]]  # rows, by the task's name and the library
+
 _UNITS = {"frames": "env steps", "seconds": "training time (s)"}
 _DRAWING_SHARE = 0.1  # of the wall time, at most
 _LENGTHS = {"short": None, "full": 1, "three times as long": 3}  # in units of `Task.frames`
@@ -67,7 +70,7 @@ def memory(width: int, batch_size: int, steps_per_update: int) -> int:
 
 
 def plot_curves(
-    curves: Collection[Curve], tasks: Collection[Task], against: Sequence[str] = tuple(_UNITS)
+    curves: Curves, tasks: Collection[Task], against: Sequence[str] = tuple(_UNITS)
 ) -> Any:
     """A column for each task, and a row for each of "frames" and "seconds" in `against`."""
     figure, axes = lab.figure(
@@ -82,11 +85,11 @@ def plot_curves(
                 width = 5 if (x, name) == ("frames", "torchrl") else 1.7
                 style = {"color": lab.colour(name), "lw": width, "alpha": 0.45 if width > 2 else 1}
                 (lines[_LABELS[name]],) = panel.plot([], [], **style | {"lw": 2, "alpha": 1})
-                for curve in curves:
-                    if (curve.task.name, curve.contender) == (task.name, name):
-                        # One test alone makes no line, so it gets a dot.
-                        marker = "o" if len(curve.returns) == 1 else ""
-                        panel.plot(getattr(curve, x), curve.returns, marker=marker, **style)
+                rows = curves.get((task.name, name), [])
+                marker = "o" if len(rows) == 1 else ""  # one test alone makes no line
+                panel.plot(
+                    [r[x] for r in rows], [r["return"] for r in rows], marker=marker, **style
+                )
             panel.set_xlabel(_UNITS[x])
             panel.set_xlim(left=0)
     for panel in axes[:, 0]:
@@ -135,54 +138,38 @@ def plot_remains(profiles: Mapping[str, Profile], updates: int) -> Any:
     return figure
 
 
-class LiveCurves(lab.Panel):
+class LiveCurves(lab.ButtonPanel):
     """Trains each task with each library. Its controls start another run, or a longer one."""
 
     def __init__(self, tasks: Collection[Task]) -> None:
         import ipywidgets as widgets
 
-        self.tasks = list(tasks)
-        self.curves: list[Curve] = []
+        self.tasks, self._setting = list(tasks), "Not trained yet."
+        self.curves: Curves = {}
         self.length = widgets.Dropdown(options=list(_LENGTHS), description="length")
         self.seed = widgets.BoundedIntText(0, min=0, max=999, description="seed")
-        self.button = widgets.Button(description="Train", button_style="primary")
-        self.button.on_click(lambda _: self._press())
-        self.status = widgets.HTML()
-        self._setting = "Not trained yet."
-        super().__init__([widgets.HBox([self.length, self.seed, self.button]), self.status])
+        super().__init__([widgets.HBox([self.length, self.seed])], "Train")
         self._draw()
 
-    def train(self) -> None:
+    def work(self) -> None:
         """Train at the setting of the controls, and redraw the picture along the way."""
-        self.button.disabled, self.curves, next_drawing = True, [], 0.0
+        self.curves, next_drawing = {}, 0.0
         seed, times = self.seed.value, _LENGTHS[self.length.value]
         self._setting = f"Runs from seed {seed}; length: {self.length.value}."
         try:
-            for task in self.tasks:
+            for task, library in product(self.tasks, CONTENDERS):
+                self.say(f"Training {task.title} with {library}…")
                 run = replace(task, frames=times * task.frames if times else task.short_frames)
-                for contender in CONTENDERS:
-                    self.status.value = escape(f"Training {task.title} with {contender}…")
-                    earlier = self.curves
-                    for curve in learn(run, contender, seed, 20 if times else 7):
-                        self.curves = [*earlier, curve]
-                        if (started := perf_counter()) >= next_drawing:
-                            self._draw()
-                            next_drawing = started + (perf_counter() - started) / _DRAWING_SHARE
+                for row in learn(run, library, seed, 20 if times else 7):
+                    self.curves.setdefault((task.name, library), []).append(row)
+                    if (started := perf_counter()) >= next_drawing:
+                        self._draw()
+                        next_drawing = started + (perf_counter() - started) / _DRAWING_SHARE
         except BaseException:
             self._setting += " Stopped early."
             raise
         finally:
-            self.button.disabled, self.status.value = False, ""
             self._draw()
-
-    def _press(self) -> None:
-        # A button swallows exceptions, so they have to be shown beside it.
-        try:
-            self.train()
-        except KeyboardInterrupt:
-            self.status.value = "Interrupted. Press Train to start again."
-        except Exception as error:
-            self.status.value = escape(f"⚠ {type(error).__name__}: {error}")
 
     def _draw(self) -> None:
         picture = lab.picture(plot_curves(self.curves, self.tasks, ["seconds"]))

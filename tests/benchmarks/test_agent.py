@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlnb
-from rlnb.benchmarks.agents import ALL_TECHNIQUES, TECHNIQUES, evaluate, make_agent, train
+from rlnb.benchmarks.agents import ALL_TECHNIQUES, TECHNIQUES, make_agent, train
 from rlnb.benchmarks.loops import weights
 from rlnb.benchmarks.tasks import ALL_TASKS, DQN, PPO, RECURRENT
 from tests.benchmarks.conftest import shorten
@@ -93,7 +93,7 @@ def test_a_checkpointed_run_goes_on_exactly_in_a_new_process(tmp_path):
 def test_a_test_leaves_training_as_it_was(task):
     expected = state(train(make_agent(task), task.frames))
     agent = train(make_agent(task), task.frames - task.frames_per_batch)
-    assert evaluate(agent) == evaluate(agent)
+    assert task.test(agent.policy) == task.test(agent.policy)
     train(agent, task.frames_per_batch)
     torch.testing.assert_close(state(agent), expected, atol=0, rtol=0)
 

@@ -1,11 +1,15 @@
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from rlnb.benchmarks import __main__ as command
 from rlnb.benchmarks.headline import plot_headline
+from rlnb.benchmarks.rows import ROWS
 from rlnb.benchmarks.tasks import ALL_TASKS, DQN
+from rlnb.benchmarks.updates import recording_cost
 from rlnb.lab._machine import describe_machine
 from rlnb.lab._reports import FORMAT
 from rlnb.lab.profiler import PHASES
@@ -14,15 +18,40 @@ from tests.benchmarks.conftest import shorten
 PNG = b"\x89PNG"
 
 
+def cells(table):
+    heading, _, *rows = [[c.strip() for c in row.split("|")[1:-1]] for row in table.splitlines()]
+    return heading, rows
+
+
 @pytest.mark.parametrize(("bar", "status"), [(0, 0), (501, 1)])
-def test_learn_prints_each_run_and_says_if_one_missed(bar, status, monkeypatch, capsys):
+def test_learn_writes_each_return_and_fails_below_the_bar(bar, status, monkeypatch, tmp_path):
     monkeypatch.setitem(ALL_TASKS, "dqn", replace(shorten(DQN), bar=bar))
-    arguments = ["learn", "--tasks", "dqn", "--seeds", "2"]
-    assert command.main(arguments) == status
-    rows = capsys.readouterr().out.splitlines()[1:-1]
-    runs = [" ".join(row.split()[3:5]) for row in rows]
-    assert runs == ["torchrl 0", "rlnb 0", "rlnb 1", "torchrl 1"]
-    assert all(row.endswith("missed") == bool(status) for row in rows)
+    (page := tmp_path / "page.md").write_text("| Agent |\n|---|\n| old |\n")
+    assert command.main(["learn", "--tasks", "dqn", "--seeds", "2", "--into", str(page)]) == status
+    heading, [(title, _, _, stock, ours)] = cells(page.read_text("utf-8"))
+    assert (heading[-2:], title) == (["torchrl", "rlnb"], DQN.title)
+    assert stock == ours and len(stock.split(", ")) == 2
+
+
+def test_a_report_fills_in_its_rows_and_leaves_the_rest(tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / "benchmarks_format_1.json"
+    name = json.loads(stored.read_bytes())["benchmarks"][0]["name"]
+    rest = "| `other/row` | 9× | Stays |\n\nProse.\n\n| Case |\n|---|\n| 1 |\n"
+    text = f"Machine: old\n\n| Row | Speed-up | Why |\n|---|---|---|\n| `{name}` | old | Mine |\n"
+    (page := tmp_path / "page.md").write_text(text + rest, "utf-8")
+    assert command.main(["tables", str(stored), "--into", str(page)]) == 0
+    written = page.read_text("utf-8")
+    assert "old" not in written and written.endswith(f") | Mine |\n{rest}")
+
+
+def test_the_manual_shows_every_row_and_no_other():
+    page = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text("utf-8")
+    shown = set(re.findall(r"^\| `(\S+/\S+)` \|", page, re.MULTILINE))
+    assert shown == {row.name for row in ROWS if row.device == "cpu"}
+
+
+def test_a_tape_holds_more_for_a_larger_batch():
+    assert 0 < recording_cost("DQN", 8, 8)[1] < recording_cost("DQN", 8, 64)[1]
 
 
 def test_profile_prints_every_phase_and_the_overhead(monkeypatch, capsys):
@@ -31,10 +60,10 @@ def test_profile_prints_every_phase_and_the_overhead(monkeypatch, capsys):
     monkeypatch.setattr("rlnb.benchmarks.profiles.OVERHEAD_UPDATES", 1)
     assert command.main(["profile", "--seconds", "0.05"]) == 0
     table, rest = capsys.readouterr().out.split("\n\n")
-    heading, _, *rows = [[c.strip() for c in row.split("|")[1:-1]] for row in table.splitlines()]
-    assert heading == ["phase", "dqn torchrl", "dqn rlnb"]
+    heading, rows = cells(table)
+    assert heading == ["Phase", "dqn"]
     assert [row[0] for row in rows] == list(PHASES)
-    assert sum(int(row[2].rstrip("%")) for row in rows) == pytest.approx(100, abs=6)
+    assert sum(int(row[1].split("/")[1]) for row in rows) == pytest.approx(100, abs=6)
     assert rest.count("The profiler slows") == 2
 
 
@@ -80,7 +109,7 @@ def test_headline_draws_a_stored_report_unless_a_row_failed(report, tmp_path, ca
 
 @pytest.mark.parametrize(
     "arguments",
-    ["learn --seeds 0", "profile --seconds nan", "headline ."],
+    ["learn --seeds 0", "profile --seconds nan", "headline . --load x"],
 )
 def test_bad_options_are_refused_before_any_training(arguments, capsys):
     with pytest.raises(SystemExit):

@@ -2,6 +2,7 @@ import json
 import math
 import random
 from collections import namedtuple
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError
 from itertools import cycle
 from types import SimpleNamespace
@@ -236,3 +237,12 @@ def test_a_clone_that_is_not_installed_can_compare(clock, monkeypatch):
 
     monkeypatch.setattr("rlnb.lab._machine.version", absent)
     assert rlnb.compare({"a": clock.taking(0.1)}).machine["rlnb"] == "not installed"
+
+
+def test_times_that_contradict_a_speed_up_are_explained(clock):
+    steady = rlnb.compare({"old": clock.taking(0.02), "new": clock.taking(0.01)})
+    old, new = [1.0] * 7 + [1.1, 1.1] + [3.0] * 8, [0.9] * 7 + [2.0, 2.0] + [2.7] * 8
+    busy = replace(steady, times={"old": old, "new": new})
+    assert busy.verdict("new") == "faster" and busy.seconds("new") > busy.seconds("old")
+    assert "the machine's speed changed" in repr(busy)
+    assert "the machine's speed changed" not in repr(steady)

@@ -112,3 +112,22 @@ def test_a_hundred_presses_keep_nothing_alive(clock, monkeypatch):
         assert sum(type(thing) is Canvas for thing in gc.get_objects()) <= 1
     finally:
         gc.unfreeze()
+
+
+def test_the_second_click_of_a_double_click_does_nothing(explorer):
+    pressed = explorer.button
+    pressed.click()
+    result = explorer.comparison
+    pressed.click()
+    assert explorer.comparison is result
+    explorer.button.click()
+    assert explorer.comparison is not result
+
+
+def test_a_slow_setting_shows_its_progress_and_the_time_that_is_left(clock, monkeypatch):
+    monkeypatch.setattr(_explorer, "perf_counter", lambda: clock.now)
+    explorer, said = rlnb.explore(lambda size: {"a": clock.taking(size)}, size=[10]), []
+    explorer.status.observe(lambda change: said.append(change.new), "value")
+    explorer.button.click()
+    assert "Round 1 of 7: about 70 s left" in said[2] and "about 10 s left" in said[-2]
+    assert said[-1] == ""

@@ -47,7 +47,6 @@ def test_an_edit_shows_its_lines_and_leaves_the_version_before():
     stock = lesson.stock()
     lines = stock.edit("= SoftUpdate(", "= rlnb.SoftUpdate(").diff(stock).splitlines()
     assert lines == [
-        "+ import rlnb",
         "- updater = SoftUpdate(loss, tau=0.02)",
         "+ updater = rlnb.SoftUpdate(loss, tau=0.02)",
     ]

@@ -5,7 +5,7 @@ import pytest
 
 import rlnb
 from rlnb import lab
-from rlnb.benchmarks.learning import Curve, gain, learn
+from rlnb.benchmarks.learning import learn
 from rlnb.benchmarks.tasks import DQN, RECURRENT
 from rlnb.lessons.exercises.whole_loop import shares_exercise, speedup_exercise, training_exercise
 from rlnb.lessons.whole_loop import (
@@ -18,25 +18,16 @@ PNG = b"\x89PNG"
 
 
 def test_the_recurrent_agent_learns_with_rlnb():
-    *_, curve = learn(RECURRENT, "rlnb", tests=1)
-    assert abs(curve.returns[0]) < 0.3 and curve.learned
-    assert curve.frames == [0, RECURRENT.frames]
+    first, last = learn(RECURRENT, "rlnb", tests=1)
+    assert abs(first["return"]) < 0.3 and last["return"] > RECURRENT.bar
+    assert (first["frames"], last["frames"]) == (0, RECURRENT.frames)
 
 
 @pytest.mark.parametrize(("tests", "frames"), [(2, [0, 24, 32]), (9, [0, 20, 24, 28, 32])])
 def test_the_tests_are_spread_over_the_updates(tests, frames):
-    *_, curve = learn(shorten(DQN), "torchrl", tests=tests)
-    assert curve.frames == frames and curve.seconds == sorted(curve.seconds)
-
-
-def test_the_gain_pairs_runs_by_seed():
-    seconds = {"torchrl": [8, 30, 20], "rlnb": [4, 10, 2]}
-    curves = [
-        Curve(DQN, name, seed, seconds=[spent])
-        for name in seconds
-        for seed, spent in enumerate(seconds[name])
-    ]
-    assert gain(curves, DQN) == 3
+    rows = list(learn(shorten(DQN), "torchrl", tests=tests))
+    assert [row["frames"] for row in rows] == frames
+    assert rows == sorted(rows, key=lambda row: row["seconds"])
 
 
 def test_the_button_trains_and_redraws():
@@ -44,8 +35,8 @@ def test_the_button_trains_and_redraws():
     empty = live.image.value
     live.seed.value, live.length.value = 2, "full"
     live.button.click()
-    runs = [(curve.contender, curve.seed, curve.frames[-1]) for curve in live.curves]
-    assert runs == [("torchrl", 2, 32), ("rlnb", 2, 32)]
+    assert [rows[-1]["frames"] for rows in live.curves.values()] == [32, 32]
+    assert "seed 2" in live.caption.value
     assert live.image.value != empty and bytes(live.image.value).startswith(PNG)
     assert live.status.value == "" and not live.button.disabled
 
@@ -57,7 +48,7 @@ def test_the_button_survives_a_failure(error, words):
     def fail(policy):
         raise error
 
-    live = LiveCurves([replace(DQN, evaluate=fail)])
+    live = LiveCurves([replace(DQN, test_env=fail)])
     live.button.click()
     assert words in live.status.value and not live.button.disabled
 
@@ -69,17 +60,17 @@ def test_the_exercises_have_the_right_solutions():
 
 
 def test_an_interrupt_leaves_the_curves_so_far_with_their_seed():
-    returns = [1.0, 2.0, 3.0]
+    envs = [DQN.test_env(None) for _ in range(3)]
 
     def interrupted_at_the_fourth(policy):
-        if not returns:
+        if not envs:
             raise KeyboardInterrupt
-        return returns.pop(0)
+        return envs.pop()
 
-    live = LiveCurves([replace(shorten(DQN), evaluate=interrupted_at_the_fourth)])
+    live = LiveCurves([replace(shorten(DQN), test_env=interrupted_at_the_fourth)])
     live.seed.value, live.length.value = 3, "full"
     live.button.click()
-    assert [curve.returns for curve in live.curves] == [[1, 2, 3]]
+    assert [len(rows) for rows in live.curves.values()] == [3]
     assert "seed 3" in live.caption.value and "Stopped early" in live.caption.value
     assert live.image.value == lab.picture(plot_curves(live.curves, live.tasks, ["seconds"])).png
 

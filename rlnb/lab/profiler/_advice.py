@@ -77,7 +77,7 @@ def advise(shares: Shares, calls: Mapping[int, Call], sources: Sources) -> dict[
     for technique, own in found.items():
         subjects = [calls[sample.call].subject for sample in own]
         edits = _edits(technique, subjects, _busiest_first(own), sources)
-        advice.append(_advice(technique, own, shares, edits))
+        advice.append(_advice(technique, own, shares, edits, type(subjects[0]).__name__))
     advice += _capture_advice(shares, sources)
     return {entry.technique: entry for entry in sorted(advice, key=lambda entry: -entry.expected)}
 
@@ -96,7 +96,7 @@ def _edits(technique: str, subjects: list[Any], lines: list[Place], sources: Sou
     return list(dict.fromkeys(edits))
 
 
-def _advice(technique: str, own: Shares, every: Shares, edits: list[Edit]) -> Advice:
+def _advice(technique: str, own: Shares, every: Shares, edits: list[Edit], cls: str = "") -> Advice:
     share = _total(own)
     if technique == "non_functional" and _total(own, "loss"):
         # A network that runs once instead of twice is also differentiated once.
@@ -107,7 +107,7 @@ def _advice(technique: str, own: Shares, every: Shares, edits: list[Edit]) -> Ad
     else:
         file, line = _busiest_first(own)[0]
         source = linecache.getline(file, line).strip()
-        first = Edit(file, line, source, TECHNIQUES[technique].in_words)
+        first = Edit(file, line, source, TECHNIQUES[technique].in_words.format(cls))
     # A sum of fractions can round to just above 1.
     return Advice(technique, min(share, 1), min(overhead, 1), *first, tuple(edits))
 

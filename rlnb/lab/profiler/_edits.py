@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from rlnb.lab.profiler._cells import is_cell, newest_cells_first, still_in_force
+
 Namespace = Mapping[str, Any]
 Place = tuple[str, int]  # a file and a line
 
@@ -59,11 +61,6 @@ def _in_place_of(node: ast.expr, text: str, extra: int = 0) -> Splice | None:
     return Splice(node.lineno, node.col_offset, (node.end_col_offset or 0) + extra, text)
 
 
-def is_cell(file: str) -> bool:
-    """IPython compiles each cell of a notebook under a temporary name."""
-    return "ipykernel_" in file or "<ipython-" in file
-
-
 class Sources:
     """The user's files: those that ran in the profile, those that they import, and the cells."""
 
@@ -71,16 +68,22 @@ class Sources:
         self._namespaces = dict(ran)
         for file, namespace in ran.items():
             if is_cell(file):
-                cells = [name for name in reversed(linecache.cache) if is_cell(name)]
-                self._namespaces |= dict.fromkeys(cells, namespace)
+                self._namespaces |= dict.fromkeys(newest_cells_first(), namespace)
             self._namespaces |= dict(_imported_by(namespace))
         self._trees: dict[str, ast.Module] = {}
 
     def where_called(self, name: str, rewrite: Rewrite) -> list[Edit]:
-        """Rewrite the calls of the stock `name`, in the nearest file that has any."""
-        for file, namespace in self._namespaces.items():
-            calls = [call for call in self._calls(file) if _means(call.func, name, namespace)]
-            if edits := self._apply(file, [rewrite(call) for call in calls]):
+        """Rewrite the calls of the stock `name`, in the nearest file or notebook that has any."""
+        cells = [file for file in newest_cells_first() if file in self._namespaces]
+        notebook = still_in_force({file: self._tree(file) for file in cells})
+        files = [{f: self._tree(f).body} for f in self._namespaces if f not in notebook]
+        for place in [notebook, *files]:
+            edits = []
+            for file, statements in place.items():
+                namespace = self._namespaces[file]
+                calls = [c for c in _calls_in(statements) if _means(c.func, name, namespace)]
+                edits += self._apply(file, [rewrite(call) for call in calls])
+            if edits:
                 return edits
         return []
 
@@ -88,7 +91,7 @@ class Sources:
         """`env.rollout(...)` at `place` becomes `rlnb.rollout(env, ...)`."""
         file, line = place
         splices = []
-        for call in self._calls(file):
+        for call in _calls_in(self._tree(file).body):
             here = call.lineno <= line <= (call.end_lineno or 0)
             if here and isinstance(call.func, ast.Attribute) and call.func.attr == name:
                 owner = ast.unparse(call.func.value)
@@ -113,9 +116,6 @@ class Sources:
         if file not in self._trees:
             self._trees[file] = _parsed(linecache.getlines(file)) or ast.Module([], [])
         return self._trees[file]
-
-    def _calls(self, file: str) -> Iterator[ast.Call]:
-        return (node for node in ast.walk(self._tree(file)) if isinstance(node, ast.Call))
 
     def _apply(self, file: str, splices: list[Splice | None]) -> list[Edit]:
         before = linecache.getlines(file)
@@ -142,6 +142,10 @@ class Sources:
         if "__future__" in source:  # Nothing may come before it.
             return [Edit(edit.file, earlier[-1], source, f"{source}\nimport rlnb")]
         return [Edit(edit.file, earlier[-1], source, f"import rlnb\n{source}")]
+
+
+def _calls_in(statements: list[ast.stmt]) -> Iterator[ast.Call]:
+    return (node for s in statements for node in ast.walk(s) if isinstance(node, ast.Call))
 
 
 def _parsed(lines: list[str]) -> ast.Module | None:

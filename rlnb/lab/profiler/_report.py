@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from rlnb.lab._display import format_ratio, format_seconds, html_table
 from rlnb.lab._style import figure, literal
-from rlnb.lab.profiler._edits import Edit, is_cell
+from rlnb.lab.profiler._cells import cell_number, is_cell
+from rlnb.lab.profiler._edits import Edit
 
 if TYPE_CHECKING:
     from rlnb.lab.profiler._profile import Profile
@@ -79,12 +80,21 @@ def _advice_rows(profile: "Profile") -> list[dict[str, str]]:
             "ceiling": format_ratio(advice.ceiling),
         }
         edits = advice.edits or [Edit(advice.file, advice.line, advice.source, advice.change)]
-        for edit in (edit for edit in edits if edit not in shown):  # One `import rlnb` serves all.
+        first, *others = edits
+        for edit in [first, *(e for e in others if e not in shown)]:  # One import serves all.
             shown.add(edit)
-            where = f"{'cell' if is_cell(edit.file) else Path(edit.file).name}:{edit.line}"
-            rows.append({**figures, "at": where, "now": edit.source, "change to": _change(edit)})
+            rows.append(
+                {**figures, "at": _place(edit), "now": edit.source, "change to": _change(edit)}
+            )
             figures = dict.fromkeys(figures, "")
     return rows
+
+
+def _place(edit: Edit) -> str:
+    if not is_cell(edit.file):
+        return f"{Path(edit.file).name}:{edit.line}"
+    number = cell_number(edit.file)
+    return f"{f'cell [{number}]' if number else 'a cell'}, line {edit.line}"
 
 
 def _change(edit: Edit) -> str:

@@ -9,12 +9,12 @@ class Technique(NamedTuple):
     seen_in: str  # "module:function" patterns for the stock code at work
     classes: str  # the stock classes that it serves; none if it replaces a function
     speedup: float  # of that code's overhead, as is usual in rlnb's benchmarks
-    in_words: str  # the change, for when the line to change cannot be found
+    in_words: str  # the change, for when the line to change cannot be found; {0} is the class
 
 
 _LOSS_MODULES = "sac td3 td3_bc dqn redq cql iql crossq tqc fql transitive_q"
 _BUFFER_METHODS = "sample extend add __iter__ update_priority update_tensordict_priority"
-_SAME_ARGUMENTS = "where it is built, use rlnb's class of the same name with the same arguments"
+_SAME_ARGUMENTS = "where the {0} is built, use rlnb.{0} with the same arguments"
 
 TECHNIQUES = {
     "capture": Technique(
@@ -36,14 +36,14 @@ TECHNIQUES = {
         "SACLoss DiscreteSACLoss TD3Loss TD3BCLoss DQNLoss REDQLoss CQLLoss IQLLoss "
         "DiscreteIQLLoss CrossQLoss TQCLoss FQLLoss TransitiveQLoss",
         3,
-        "once the loss is built, add: loss = rlnb.non_functional(loss)",
+        "once the {0} is built, add: loss = rlnb.non_functional(loss)",
     ),
     "GAE": Technique("torchrl.objectives.value.advantages:forward", "GAE", 2, _SAME_ARGUMENTS),
     "SoftUpdate": Technique(
         "torchrl.objectives.utils:step", "SoftUpdate HardUpdate", 5, _SAME_ARGUMENTS
     ),
     "fused": Technique(
-        "torch.optim.*:step", "Adam AdamW", 2.5, "where the optimizer is built, add fused=True"
+        "torch.optim.*:step", "Adam AdamW", 2.5, "where the {0} is built, add fused=True"
     ),
     "rollout": Technique(
         "torchrl.envs.common:rollout", "", 3, "turn env.rollout(...) into rlnb.rollout(env, ...)"
