@@ -38,6 +38,7 @@ from rlnb.rollouts import Collector, collect, rollout
 from rlnb.specs import rand, sampler, to_categorical, to_numpy, to_one_hot
 from rlnb.subsequence import select_subsequence, subsequence_graph
 from rlnb.targets import HardUpdate, SoftUpdate
+from rlnb.trainers import capture_trainer
 
 __all__ = [
     "GAE",
@@ -69,6 +70,7 @@ __all__ = [
     "TensorDictReplayBuffer",
     "TransitiveQLoss",
     "capture",
+    "capture_trainer",
     "collect",
     "compare",
     "evaluate",

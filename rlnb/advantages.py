@@ -6,6 +6,7 @@ An advantage is a discounted sum of TD errors that stops where the episode does:
     A[t] = δ[t] + γλ·A[t + 1]                  without A[t + 1] if it ended at t, for any reason
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import update_wrapper
 from typing import Any
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 from torchrl.objectives import value as torchrl_value
 
-from rlnb._internals.advantages import gae_methods_with
+from rlnb._internals.advantages import GAE_METHODS, gae_methods_with, time_dim_of
+from rlnb.boundaries import cut_flags, id_changes, lent_under_next
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.losses import non_functional
-from rlnb.versions import untried
+from rlnb.versions import outdated, untried
 
 __all__ = ["GAE"]
 
@@ -56,6 +58,13 @@ def discounted_sums(terms: Tensor, discounts: Tensor, time_dim: int) -> Tensor:
     return sums.movedim(0, time_dim).contiguous()
 
 
+def _reaches(marked: Tensor, done: Tensor, time_dim: int) -> Tensor:
+    """For each step, whether it or a later step of its episode is marked."""
+    marked, done = marked.flip(time_dim), done.flip(time_dim)
+    episode = done.cumsum(time_dim) + 1  # counted from the back
+    return ((episode * marked).cummax(time_dim).values == episode).flip(time_dim)
+
+
 def advantages_and_targets(
     gamma: Tensor,
     lmbda: Tensor,
@@ -69,7 +78,10 @@ def advantages_and_targets(
     """The advantages A of the formula above, and the critic's targets A + V."""
     errors = reward + gamma * torch.where(terminated, 0, next_value) - value
     discounts = torch.where(done, 0, (gamma * lmbda).to(errors.dtype))
-    advantage = discounted_sums(errors, discounts, time_dim)
+    # 0·NaN is NaN, so a NaN would pass the ends of episodes. It is counted apart from the sums.
+    finite = errors.nan_to_num(0, 0, 0)
+    advantage = discounted_sums(finite, discounts, time_dim)
+    advantage = advantage.masked_fill(_reaches(finite != errors, done, time_dim), torch.nan)
     return advantage, advantage + value
 
 
@@ -102,6 +114,15 @@ def _as_loop(gamma: Tensor, lmbda: Tensor, *values: Tensor, **flags: Any) -> tup
     return advantage.to(values[1].dtype), target.to(values[1].dtype)
 
 
+def _episodes_marked(gae: Any, batch: Any, time_dim: int | None) -> AbstractContextManager[Any]:
+    """`batch`, with a step done wherever the collector's trajectory id changes after it."""
+    following = batch.get("next", None) if batch.ndim else None
+    if following is None:  # TorchRL's code has the words for these
+        return nullcontext(batch)
+    cuts = id_changes(batch, time_dim_of(gae, batch, time_dim))
+    return lent_under_next(batch, cut_flags(following, gae.tensor_keys, cuts))
+
+
 class GAE(torchrl_value.GAE):
     """TorchRL's `GAE`, with its arguments and its results to rounding.
 
@@ -111,7 +132,7 @@ class GAE(torchrl_value.GAE):
     """
 
     if not untried():  # another release may call its recursion in another way
-        forward, value_estimate = gae_methods_with(_as_loop, _as_vectorized)
+        forward, value_estimate = gae_methods_with(_as_loop, _as_vectorized, _episodes_marked)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -123,7 +144,7 @@ class GAE(torchrl_value.GAE):
 
 @explain.register(torchrl_value.GAE)
 def _explain_gae(gae: Any, *_: Any) -> Explanation:
-    name, reason = type(gae).__name__, untried()
+    name, reason = type(gae).__name__, outdated(GAE_METHODS)
     if reason is None and not isinstance(gae, GAE):
         plain = not isinstance(gae, torchrl_value.MultiAgentGAE)
         cure = "Use rlnb.GAE, with the same arguments." if plain else ""

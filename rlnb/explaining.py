@@ -33,10 +33,13 @@ class Explanation:
     fast: bool
     reasons: tuple[Reason, ...] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
+    but: str = ""  # what is slow in spite of the fast path
 
     @property
     def _headline(self) -> str:
-        return f"{self.subject} takes the {'fast' if self.fast else 'general'} path."
+        if not self.fast:
+            return f"{self.subject} takes the general path."
+        return f"{self.subject} takes the fast path{self.but and f', but {self.but}'}."
 
     def __repr__(self) -> str:
         facts = [f"  {name}: {value}" for name, value in self.facts.items()]

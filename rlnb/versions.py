@@ -9,9 +9,10 @@ import warnings
 import tensordict
 import torchrl
 
+from rlnb._internals.methods import Methods
 from rlnb.explaining import Reason
 
-__all__ = ["TRIED", "untried"]
+__all__ = ["TRIED", "outdated", "untried"]
 
 TRIED = {"torchrl": "0.15", "tensordict": "0.15"}
 
@@ -36,4 +37,11 @@ if _UNTRIED is not None:
 
 def untried() -> Reason | None:
     """Why no fast path may copy TorchRL's logic, or None if they all may."""
+    return _UNTRIED
+
+
+def outdated(methods: Methods) -> Reason | None:
+    """Why a fast path may not stand in for `methods`: `untried`, or one has been replaced."""
+    if _UNTRIED is None and (name := methods.replaced()):
+        return Reason(name, "It was replaced on its class, so it must be called.", "Put it back.")
     return _UNTRIED

@@ -80,3 +80,14 @@ def test_the_small_techniques(reason):
             call()
         assert len(calls) == 1, method
     assert rlnb.explain(selection).reasons == (reason,)
+
+
+def test_loop_map_and_a_selection_use_public_methods(reason):
+    data = TensorDict(x=torch.arange(6.0).view(2, 3), batch_size=[2, 3])
+    layer = TensorDictModule(torch.neg, ["x"], ["y"])
+    with counting(TensorDictSequential, "select_subsequence") as calls:
+        selection = rlnb.select_subsequence(TensorDictSequential(layer), out_keys=["y"])
+    assert len(calls) == 1
+    with counting(TensorDict, "copy") as calls:
+        mapped = rlnb.loop_map(selection, 1, 1)(data)
+    assert len(calls) == 3 and torch.equal(mapped["y"], -data["x"]) and "y" not in data

@@ -1,14 +1,27 @@
 """The private parts of TorchRL's ``Collector``, under names that rlnb's subclass can use."""
 
 import sys
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from tensordict import TensorDictBase
-from torch import Tensor
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
 from torchrl.collectors import Collector
 
-__all__ = ["Insides", "backend_of_context"]
+from rlnb._internals.methods import Methods
+
+__all__ = ["LOOP_METHODS", "Insides", "backend_of_context"]
+
+LOOP_METHODS = Methods({Collector: "rollout iterator _update_traj_ids"})
+
+
+class _Unsaved(weakref.ref):
+    """A weak reference that does not keep its holder from being pickled. A copy holds None."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def backend_of_context() -> str | None:
@@ -117,3 +130,40 @@ class Insides:
     def forget_iterator(self) -> None:
         """Let ``next()`` begin a new iterator, after an error has ended its own."""
         self.collector._iterator = None
+
+    def link(self) -> None:
+        """Point the env at the collector, and that at its policy, in a way that pickles."""
+        collector = self.collector
+        collector.env._collector = _Unsaved(collector)
+        known = collector._orig_policy_ref
+        policy = collector.policy if known is None else known()
+        collector._orig_policy_ref = _Unsaved(policy) if isinstance(policy, nn.Module) else None
+
+    def saved_state(self) -> dict[str, Any]:
+        """Its attributes, without the iterator, the lock and the thread that no copy can share."""
+        state = {**vars(self.collector), "_iterator": None}
+        state.pop("_weight_update_lock", None)
+        state.pop("_thread", None)
+        if "_carrier" in state:  # its flags may be one shared tensor, its arrays views of the env's
+            state["_carrier"] = self.pending.clone()
+        return state
+
+    def after_copy(self) -> None:
+        """`pickle` gives each view of a weight memory of its own."""
+        collector = self.collector
+        self.link()
+        if isinstance(policy := collector._wrapped_policy_uncompiled, nn.Module):
+            collector.policy_weights = TensorDict.from_module(policy, as_module=True).data
+
+    @contextmanager
+    def loading(self, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """TorchRL saves nothing for a policy that is no module, and then demands it on loading."""
+        own = vars(self.collector)
+        if "_policy_w_state_dict" in own or "policy_state_dict" in state:
+            yield state
+            return
+        own["_policy_w_state_dict"] = nn.Module()
+        try:
+            yield {**state, "policy_state_dict": {}}
+        finally:
+            del own["_policy_w_state_dict"]

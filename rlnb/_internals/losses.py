@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, utils
+from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimator
+
+from rlnb._internals.methods import Methods
 
 # TorchRL's losses keep their vmapped networks under these names. For each: the network, the
 # mapped dimension of the data (the parameters are always mapped on 0), and the method called.
@@ -128,3 +132,18 @@ class ValuePair:
         module = self.value_network if value_net is None else value_net
         value, next_value = self.value_pair(module, data, params, next_params, value_key)
         return value, next_value.detach() if detach_next else next_value, None
+
+
+def noise_by_training_mode(layer: Any) -> Callable[[], None]:
+    """A `NoisyLinear` asks the exploration type, which a loss sets. Returns the way back."""
+    before, layer._use_exploration_type = layer._use_exploration_type, False
+    return lambda: setattr(layer, "_use_exploration_type", before)
+
+
+def methods_of_loss(kind: type) -> Methods:
+    """What a loss's fast path stands in for: its own methods, and its value estimators'."""
+    helpers = "_reduce_loss _maybe_get_priority_weight"
+    own = [name for name, each in vars(kind).items() if isinstance(each, FunctionType)]
+    own = [name for name in own if not name.startswith("__")]
+    estimators = TD0Estimator, TD1Estimator, TDLambdaEstimator
+    return Methods({kind: " ".join([*own, helpers])} | dict.fromkeys(estimators, "value_estimate"))

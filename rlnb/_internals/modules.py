@@ -10,6 +10,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictParams
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils import parametrize
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -158,3 +159,14 @@ def validates_arguments() -> bool:
 
 def in_backward_pass() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def suspend_weight_cache() -> list[Any]:
+    """`parametrize.cached()` keeps one weight for a layer, whichever set of weights it came from.
+
+    Returns the functions that turn the cache on again.
+    """
+    if not (depth := parametrize._cache_enabled):
+        return []
+    parametrize._cache_enabled = 0
+    return [lambda: setattr(parametrize, "_cache_enabled", depth)]

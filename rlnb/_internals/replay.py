@@ -14,10 +14,16 @@ import torch
 import torchrl
 from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map
-from torchrl.data.replay_buffers import storages
+from torchrl.data.postprocs import postprocs
+from torchrl.data.replay_buffers import samplers, storages, writers
 from torchrl.data.replay_buffers.writers import RoundRobinWriter
 
+from rlnb._internals.methods import Methods
+
 __all__ = [
+    "BUFFER_METHODS",
+    "PRIORITY_METHODS",
+    "SLICE_METHODS",
     "batches_left",
     "cursor_of",
     "generator_of",
@@ -26,6 +32,7 @@ __all__ = [
     "is_default_collate",
     "keeps_highest_priority",
     "length_of",
+    "look_ahead",
     "name_dimensions",
     "newest_row_of",
     "record_write",
@@ -37,6 +44,33 @@ __all__ = [
     "without_extension_warning",
     "writers_of",
 ]
+
+# What the fast paths of the buffers and the samplers stand in for.
+BUFFER_METHODS = Methods(
+    {
+        torchrl.data.ReplayBuffer: "sample _sample _extend _add",
+        torchrl.data.TensorDictReplayBuffer: "sample _sample extend add",
+        storages.TensorStorage: "get set",
+        storages.LazyTensorStorage: "get set",
+        writers.RoundRobinWriter: "extend add",
+        writers.TensorDictRoundRobinWriter: "extend add",
+        samplers.RandomSampler: "sample",
+    }
+)
+PRIORITY_METHODS = Methods({samplers.PrioritizedSampler: "sample update_priority"})
+SLICE_METHODS = Methods(
+    {
+        samplers.SliceSampler: "sample _get_stop_and_length _sample_slices _get_index",
+        samplers.PrioritizedSliceSampler: "sample",
+    }
+)
+
+
+def look_ahead(options: Any, steps: Any, staying: list[Any]) -> Any:
+    """TorchRL's n-step rows. All under "next" moves ahead, but the rewards and `staying`."""
+    names = "done_key", "reward_keys", "mask_key", "n_steps", "gamma"
+    given = {name: getattr(options, name) for name in names}
+    return postprocs._multi_step_func(steps, done_keys=staying, **given)
 
 
 def is_default_collate(function: Any) -> bool:

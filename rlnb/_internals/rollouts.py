@@ -19,6 +19,8 @@ from torchrl.envs import (
 )
 from torchrl.envs import utils as env_utils
 
+from rlnb._internals.methods import is_original
+
 # The methods that each fast path stands in for. An env that replaces one of them keeps its own.
 STEP_METHODS = ("step", "_step_proc_data", "_assert_tensordict_shape")
 MDP_METHODS = ("step_and_maybe_reset", "_step_and_maybe_reset")
@@ -27,13 +29,11 @@ RESET_METHODS = ("reset", "_reset_proc_data", "_reset_check_done", "_resolve_set
 GYM_METHODS = ("_step", "read_action", "read_done", "read_obs", "read_reward")
 TRANSFORM_METHODS = ("_step", "_call", "inv", "_inv_call")
 
+ENV_METHODS = (*STEP_METHODS, *MDP_METHODS, *RULE_METHODS, *RESET_METHODS, *GYM_METHODS)
+
 # The attributes whose values the engine reads once, when it decides how to step an env.
 ENV_SETTINGS = (
-    *STEP_METHODS,
-    *MDP_METHODS,
-    *RULE_METHODS,
-    *RESET_METHODS,
-    *GYM_METHODS,
+    *ENV_METHODS,
     *("rand_action", "_run_type_checks", "_device", "_batch_size", "_input_spec", "_output_spec"),
     *("_compiled_step_and_maybe_reset", "_torchrl_native_autoreset", "_envs", "_env"),
     *("wrapper_frame_skip", "_info_dict_reader", "_convert_actions_to_numpy"),
@@ -45,10 +45,10 @@ TRANSFORM_SETTINGS = (
 
 
 def overridden(instance: object, base: type, names: Iterable[str]) -> str | None:
-    """The first of ``base``'s methods ``names`` that ``instance`` or its class has replaced."""
+    """The first of ``base``'s methods ``names`` that is replaced, on whichever object or class."""
     own, kind = vars(instance), type(instance)
     for name in names:
-        if name in own or getattr(kind, name) != getattr(base, name):
+        if name in own or getattr(kind, name) != getattr(base, name) or not is_original(base, name):
             return name
     return None
 
@@ -158,6 +158,16 @@ def members_of(env: SerialEnv) -> list[EnvBase]:
     if env.is_closed:
         env.state_dict()
     return env._envs
+
+
+def let_start_again(env: EnvBase) -> None:
+    """A closed batch of envs starts again from specs that it shares with the present ones.
+
+    They stay locked while anyone holds those, as a recording does. So it is given a copy.
+    """
+    known: Any = env.meta_data if isinstance(env, (SerialEnv, ParallelEnv)) else None
+    if hasattr(known, "specs") and known.specs["input_spec", "full_action_spec"].is_locked:
+        known.specs = known.specs.clone()
 
 
 def copies_through_buffers(env: SerialEnv) -> bool:

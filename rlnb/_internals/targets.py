@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchrl.objectives import HardUpdate, SoftUpdate
+
+from rlnb._internals.methods import Methods
 
 __all__ = [
+    "RULE_METHODS",
     "TORCHRL_STEP_HOOK",
     "fill_lazy_targets",
     "foreach_lerp",
@@ -21,6 +25,7 @@ foreach_lerp_ = torch._foreach_lerp_
 
 # The method that a subclass of TorchRL's updaters overrides to change the rule.
 TORCHRL_STEP_HOOK = "_step"
+RULE_METHODS = Methods(dict.fromkeys((SoftUpdate, HardUpdate), TORCHRL_STEP_HOOK))
 
 
 def registries_of(module: nn.Module) -> Iterable[dict[str, Any]]:

@@ -22,7 +22,8 @@ class ActorView(nn.Module):
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.actor, name)
+        # Not `self.actor`: until that slot is filled, it would lead back here.
+        return getattr(object.__getattribute__(self, "actor"), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.actor(*args, **kwargs)

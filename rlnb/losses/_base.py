@@ -32,6 +32,7 @@ class NonFunctional(CastsAndLoads):
 
     recurrence: Recurrence
     tensor_keys: Any
+    may_be_loaded = False  # an updater asks, where it cannot tell a load from a broadcast
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Puts on the general path each method that calls networks and is not rlnb's own."""
@@ -42,7 +43,7 @@ class NonFunctional(CastsAndLoads):
             if inspect.isfunction(method) and not owner.__module__.startswith("rlnb.losses."):
                 # tensordict's `dispatch` leaves this mark on a method that also takes keywords.
                 by_keywords = hasattr(method, "__signature__")
-                wrapped = general_path(method)
+                wrapped = general_path(method, (owner, name))
                 setattr(cls, name, dispatch(wrapped) if by_keywords else wrapped)
         if issubclass(cls, TensorDictModuleBase):
             # tensordict turns a class's lists of keys into properties when it makes the first
@@ -85,7 +86,7 @@ class NonFunctional(CastsAndLoads):
 
     def before_loading(self: Any, state: dict[str, Any], prefix: str) -> None:
         """Nothing can be written to the views of a shared trunk. It is loaded with the actor."""
-        aliases = _aliases(self)
+        aliases, self.may_be_loaded = _aliases(self), True
         for name, buffer in self.named_buffers():
             if name in aliases and prefix + name in state:
                 state[prefix + name] = buffer
@@ -95,7 +96,7 @@ class NonFunctional(CastsAndLoads):
         return {**drop_caches(state), "aliases": _by_buffer(self, _aliases(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = dict(state, may_be_loaded=True)
         _tie(state.pop("aliases"))
         super().__setstate__(state)  # type: ignore[misc]
 

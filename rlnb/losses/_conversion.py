@@ -28,6 +28,7 @@ def non_functional(loss: Loss) -> Loss:
         )
     if not isinstance(loss, NonFunctionalLoss):
         loss.__class__ = _non_functional_class(type(loss))
+        loss.may_be_loaded = True
         loss.finish_conversion()
     loss.use_vmap(False)
     return loss

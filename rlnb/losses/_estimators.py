@@ -1,7 +1,7 @@
 """Value estimators that call their network twice instead of vmapping it over (root, next)."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +9,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from rlnb._internals.losses import ValuePair, split_into_chunks, without_nan_observations
+from rlnb.boundaries import cut_flags, lent_under_next
 from rlnb.losses._base import NonFunctional, derived_class
+from rlnb.losses._layers import mend_layers, restore
+from rlnb.losses._switch import unchanged
 from rlnb.networks import Program, Weights, lower
 from rlnb.versions import untried
 
@@ -22,13 +25,21 @@ class NonFunctionalEstimator(NonFunctional, ValuePair):
         # TorchRL freezes the network for the call, and afterwards unfreezes all of it.
         parameters = [p for network in self.networks().values() for p in network.parameters()]
         frozen = [p for p in parameters if not p.requires_grad]
+        undo = mend_layers(self.networks().values(), batch, noise=False)
         try:
-            with super().prepared_for(batch) as batch:
+            with self._with_flags(batch) as batch, super().prepared_for(batch) as batch:
                 yield batch
         finally:
+            restore(undo)
             for parameter in frozen:
                 if parameter.requires_grad:
                     parameter.requires_grad_(False)
+
+    def _with_flags(self: Any, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
+        following = batch.get("next", None)
+        if following is None:
+            return unchanged(batch)
+        return lent_under_next(batch, cut_flags(following, self.tensor_keys, None))
 
     def value_pair(
         self,

@@ -8,8 +8,8 @@ from torchrl.objectives import LossModule
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.losses._loss import NonFunctionalLoss
 from rlnb.losses._update import GeneralPath, require
-from rlnb.networks import lower, reasons_of
-from rlnb.versions import untried
+from rlnb.networks import STOOD_IN_FOR, lower, reasons_of
+from rlnb.versions import outdated, untried
 
 _CAPTURE = "Wrap the update in rlnb.capture, which serves any loss."
 
@@ -88,13 +88,20 @@ def _explain_loss(loss: Any, batch: TensorDictBase | None = None) -> Explanation
         programs, refusals = (update if batch is None else update.read(batch)).programs, []
     except GeneralPath as refusal:
         why, detail = refusal.args
-        refusals = [untried() or Reason(*(part.format(_text(detail)) for part in _WORDS[why]))]
+        stale = outdated(STOOD_IN_FOR) if why == "outdated" else untried()
+        if why == "outdated" and not stale:
+            stale = outdated(loss.fast_path.stands_in_for)
+        refusals = [stale or Reason(*(part.format(_text(detail)) for part in _WORDS[why]))]
         programs = detail if why == "recurrent" else _ensembles_of(loss)
     for network, program in programs.items():
         blocked = sum(step.obstacle is not None for step in program.steps)
         facts[network] = f"{len(program.steps) - blocked} of {len(program.steps)} steps lowered"
     layers = [reason for each in programs for reason in reasons_of(programs[each], each)]
-    return Explanation(name, not refusals, tuple(dict.fromkeys(refusals + layers)), facts)
+    critics = programs.get("qvalue_network")
+    loops = critics and not (critics.is_bare and all(step.stacks for step in critics.steps))
+    but = "calls its critics one by one" if loops else "calls some layers as they are"
+    reasons = tuple(dict.fromkeys(refusals + layers))
+    return Explanation(name, not refusals, reasons, facts, but if loops or layers else "")
 
 
 def _ensembles_of(loss: Any) -> dict[str, Any]:

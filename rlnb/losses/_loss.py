@@ -10,12 +10,13 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives.value import ValueEstimatorBase
 
-from rlnb._internals.losses import VMAP_ATTRIBUTES
+from rlnb._internals.losses import VMAP_ATTRIBUTES, methods_of_loss
 from rlnb.losses._base import NonFunctional
 from rlnb.losses._ensembles import MappedNetwork, keeps_closure
 from rlnb.losses._estimators import convert_estimator
+from rlnb.losses._layers import mend_layers, restore
 from rlnb.losses._switch import unchanged
-from rlnb.losses._terminal_steps import terminal_steps_mended
+from rlnb.losses._terminal_steps import networks_of, terminal_steps_mended
 from rlnb.versions import untried
 
 
@@ -66,13 +67,18 @@ class NonFunctionalLoss(NonFunctional):
     def prepared_for(self, batch: TensorDictBase) -> AbstractContextManager[TensorDictBase]:
         if self.uses_vmap:
             return unchanged(batch)
-        bootstraps = "qvalue_network" in vars(self) or "value_network" in vars(self)
-        return self._mended(batch) if bootstraps else super().prepared_for(batch)
+        return self._mended(batch)
 
     @contextmanager
     def _mended(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        with terminal_steps_mended(self, batch) as batch, super().prepared_for(batch) as batch:
-            yield batch
+        bootstraps = "qvalue_network" in vars(self) or "value_network" in vars(self)
+        flags = terminal_steps_mended(self, batch) if bootstraps else unchanged(batch)
+        undo = mend_layers(networks_of(self), batch, noise=True)
+        try:
+            with flags as batch, super().prepared_for(batch) as batch:
+                yield batch
+        finally:
+            restore(undo)
 
     def call_on_sequences(
         self, call: Callable[[TensorDictBase], TensorDictBase], module: nn.Module, data: Any
@@ -94,7 +100,7 @@ class NonFunctionalLoss(NonFunctional):
             if isinstance(stacked, nn.Parameter) and not any(stacked is value for value in values):
                 stacked.requires_grad_(False).copy_(torch.stack(tuple(values)))
                 if target is not None:
-                    target.get(key).copy_(stacked)
+                    target.get(key).data.copy_(stacked)  # an updater takes a write for a load
 
     def get_stateful_net(self, *args: Any, **kwargs: Any) -> nn.Module:
         with self._as_functional():
@@ -128,6 +134,8 @@ def counterpart(cls: Any) -> Any:
     """
     base = cls.__bases__[-1]
     COUNTERPARTS[base] = cls
+    if cls.fast_path:
+        cls.fast_path.stands_in_for = methods_of_loss(base)
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super(cls, self).__init__(*args, **kwargs)

@@ -55,11 +55,15 @@ def unchanged(batch: TensorDictBase) -> Iterator[TensorDictBase]:
     yield batch
 
 
-def general_path(method: Method) -> Method:
-    """Runs one of TorchRL's own methods on a batch, with recurrent networks put right."""
+def general_path(original: Method, home: tuple[type, str] | None = None) -> Method:
+    """Runs one of TorchRL's own methods on a batch, with recurrent networks put right.
 
-    @wraps(method)
+    With `home`, a class and a name, it is looked up there at each call: it may be replaced.
+    """
+
+    @wraps(original)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        method = original if home is None else getattr(*home)
         if not args and "tensordict" in kwargs:
             args = (kwargs.pop("tensordict"),)
         if not args or not isinstance(args[0], TensorDictBase):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlnb._internals.containers import find
 from rlnb._internals.modules import children_of
+from rlnb.boundaries import cut_flags, lent_under_next, terminated_in
 from rlnb.losses._base import is_network
 
 _SKIPPED = "_skipped"
@@ -19,8 +20,7 @@ def finite_where_terminated(
     following: TensorDictBase, reads: Iterable[NestedKey], keys: Any
 ) -> dict[NestedKey, Tensor]:
     """The entries of "next" that networks read, with 0 for a NaN or ∞ after a terminal step."""
-    terminated = find(following, keys.terminated)
-    terminated = find(following, keys.done) if terminated is None else terminated
+    terminated = terminated_in(following, keys)
     finite = {}
     for key in dict.fromkeys(reads) if isinstance(terminated, Tensor) else ():
         x, rows = find(following, key), terminated.shape[:-1]
@@ -40,38 +40,32 @@ def terminal_steps_mended(loss: Any, batch: TensorDictBase) -> Iterator[TensorDi
     if following is None or not is_usual or following.is_locked != locked:
         yield batch
         return
-    reads = _keys_read(loss)
+    reads = [key for network in networks_of(loss) for key in network.in_keys]
     changes, done = finite_where_terminated(following, reads, keys), keys.done
-    before = {key: following.get(key) for key in changes}
-    if getattr(loss, "skip_done_states", False) and done != _SKIPPED:
-        changes[_SKIPPED] = _without_a_future(following, reads, loss.value_estimator.tensor_keys)
-    batch = batch.copy() if locked else batch
+    if done != _SKIPPED:
+        changes |= cut_flags(following, keys, None)
+        if getattr(loss, "skip_done_states", False):
+            own_keys = loss.value_estimator.tensor_keys
+            changes[_SKIPPED] = _without_a_future(following, reads, own_keys)
     try:
-        batch.get("next").update(changes)
-        if locked:
-            batch.lock_()
         keys.done = _SKIPPED if _SKIPPED in changes else done  # the estimator has keys of its own
-        yield batch
+        with lent_under_next(batch, changes) as batch:
+            yield batch
     finally:
         keys.done = done
-        if not locked:
-            following.update(before)
-            if _SKIPPED in changes:
-                following.pop(_SKIPPED, None)
 
 
-def _keys_read(loss: Any) -> list[NestedKey]:
-    """What the loss's networks read. Each is a child, or has its weights in one, NAME_params."""
+def networks_of(loss: Any) -> list[Any]:
+    """Each is a child of the loss, or has its weights in one, NAME_params."""
     # `loss.networks()` looks through `vars(loss)`, which torch 2.11 cannot compile.
-    names = [name.removesuffix("_params") for name in children_of(loss)]
-    modules: list[Any] = [getattr(loss, name, None) for name in names]
-    return [key for module in modules if is_network(module) for key in module.in_keys]
+    names = dict.fromkeys(name.removesuffix("_params") for name in children_of(loss))
+    return [module for name in names if is_network(module := getattr(loss, name, None))]
 
 
 def _without_a_future(following: TensorDictBase, reads: list[NestedKey], keys: Any) -> Tensor:
     """TorchRL skips every step that is done. A truncated one must bootstrap, if it can."""
     done = following[keys.done]
-    skipped = following.get(keys.terminated, done)
+    skipped = terminated_in(following, keys)
     for key in reads:
         x = find(following, key)
         if isinstance(x, Tensor) and x.shape[: done.ndim - 1] == done.shape[:-1]:

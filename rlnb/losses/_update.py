@@ -13,13 +13,17 @@ from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimat
 
 from rlnb._internals.containers import entries_of, find, new_like
 from rlnb._internals.losses import reduce_loss, weighting_keys
+from rlnb._internals.methods import Methods
+from rlnb.boundaries import terminated_in
 from rlnb.losses._base import derived_class
 from rlnb.losses._estimators import NonFunctionalEstimator
 from rlnb.losses._formulas import td_target
+from rlnb.losses._layers import mend_layers, restore
 from rlnb.losses._loss import COUNTERPARTS
 from rlnb.losses._terminal_steps import finite_where_terminated
 from rlnb.losses.recurrent import History
 from rlnb.networks import Program, Values, Weights, obstacle_everywhere, replaced_methods
+from rlnb.versions import outdated
 
 # For each estimator that is understood, converted or not, TorchRL's own class.
 _ESTIMATORS = {kind: kind for kind in (TD0Estimator, TD1Estimator, TDLambdaEstimator)}
@@ -39,6 +43,7 @@ def require(condition: object, reason: str, detail: Any = None) -> None:
 class Update:
     """One call of a loss. A subclass has a method for each of TorchRL's that it stands in for."""
 
+    stands_in_for: Methods
     root: TensorDict
     next: Any
     history: History | None = None
@@ -46,6 +51,7 @@ class Update:
     def __init__(self, loss: Any, value_network: Any = None) -> None:
         """Lowers the networks. `read` then takes the batch. Each may raise `GeneralPath`."""
         require((everywhere := obstacle_everywhere()) is None, everywhere or "")
+        require(not outdated(self.stands_in_for), "outdated")
         require(not loss.uses_vmap, "functional")
         require(type(loss) in COUNTERPARTS.values(), "subclass", loss)
         require(not (replaced := replaced_methods(loss)), "replaced", replaced)
@@ -98,9 +104,14 @@ class Update:
                 return NotImplemented
             if all(program.repeatable for program in update.programs.values()):
                 return getattr(update, name)()
-            # TorchRL's losses set these modes, which no other network reads.
-            with set_interaction_type(loss.deterministic_sampling_mode), set_recurrent_mode(True):
-                return getattr(update, name)()
+            opaque = [program.owner for program in update.programs.values() if program.opaque]
+            undo = mend_layers(opaque, batch, noise=True)
+            try:  # TorchRL's losses set these modes, which no other network reads
+                mode = loss.deterministic_sampling_mode
+                with set_interaction_type(mode), set_recurrent_mode(True):
+                    return getattr(update, name)()
+            finally:
+                restore(undo)
 
         # Where episodes end decides every shape, so there would be only scraps to compile.
         uncompiled = torch.compiler.disable(attempt)
@@ -141,12 +152,11 @@ class Update:
         """The target for each step, from the value of the state that follows it: [*batch, 1]."""
         estimator, kind = self.estimator, _ESTIMATORS[type(self.estimator)]
         keys, gamma = estimator.tensor_keys, estimator.gamma
-        reward, terminated = find(self.next, keys.reward), find(self.next, keys.terminated)
+        reward, terminated = find(self.next, keys.reward), terminated_in(self.next, keys)
         if reward is None:
             raise KeyError(
                 f"The batch lacks {('next', keys.reward)}. Add it, or rename it with set_keys."
             )
-        terminated = find(self.next, keys.done) if terminated is None else terminated
         if type(terminated) is Tensor and terminated.shape == next_value.shape:
             if (
                 kind is TD0Estimator
@@ -160,6 +170,8 @@ class Update:
             next_value = next_value.masked_fill(terminated.bool(), 0)
         # An estimator that normalises rewards writes them back.
         batch = self.root.copy() if estimator.average_rewards else self.root
+        if terminated is not None and find(self.next, keys.terminated) is None:
+            batch = batch.copy().set(("next", keys.terminated), terminated)
         return kind.value_estimate(estimator, batch, next_value=next_value)
 
     def reduce(self, values: Tensor) -> Tensor:

@@ -20,12 +20,13 @@ from rlnb.networks._program import (
     obstacle_everywhere,
     replaced_methods,
 )
-from rlnb.networks._rules import core_of, fusable, lowers_like
+from rlnb.networks._rules import STOOD_IN_FOR, core_of, fusable, lowers_like
 from rlnb.networks._running import Weights
 from rlnb.networks._weights import detached
 
 __all__ = [
     "LOG_ZERO",
+    "STOOD_IN_FOR",
     "Caller",
     "Program",
     "Values",

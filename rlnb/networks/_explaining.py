@@ -7,7 +7,8 @@ from tensordict.nn import TensorDictModuleBase
 
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.networks._program import Program, lower
-from rlnb.versions import untried
+from rlnb.networks._rules import STOOD_IN_FOR
+from rlnb.versions import outdated
 
 _WORDS = {
     "unknown": (
@@ -46,7 +47,9 @@ def reasons_of(program: Program, name: str = "") -> Iterator[Reason]:
             part, why = step.obstacle
             path = ".".join(filter(None, [name, paths.get(id(part), paths.get(id(step.module)))]))
             kind = getattr(part, "__name__", type(part).__name__)
-            yield untried() or Reason(f"{path} ({kind})" if path else kind, *_WORDS[why])
+            yield outdated(STOOD_IN_FOR) or Reason(
+                f"{path} ({kind})" if path else kind, *_WORDS[why]
+            )
 
 
 @explain.register(TensorDictModuleBase)

@@ -13,10 +13,10 @@ from torchrl.modules import QValueModule
 from rlnb._internals import modules as private
 from rlnb._internals.containers import find
 from rlnb._internals.modules import children_of, has_hooks, members_of
-from rlnb.networks._rules import KINDS, RULES, SAMPLERS, core_of, fusable
+from rlnb.networks._rules import KINDS, RULES, SAMPLERS, STOOD_IN_FOR, core_of, fusable
 from rlnb.networks._running import Weights, members, run, run_ensemble
 from rlnb.networks._weights import collect_weights, guard_backward, lent
-from rlnb.versions import untried
+from rlnb.versions import outdated
 
 
 class Values(dict[NestedKey, Tensor]):
@@ -185,8 +185,8 @@ def function_of(layer: nn.Module) -> Callable[..., Any]:
 
 def obstacle_everywhere() -> str | None:
     """Why no module at all can be lowered just now, if that is so."""
-    if untried():
-        return "untried"
+    if outdated(STOOD_IN_FOR):
+        return "outdated"
     return "global mode" if skip_existing() or private.has_global_hooks() else None
 
 

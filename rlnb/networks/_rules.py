@@ -22,6 +22,7 @@ from torchrl import modules
 from torchrl.modules.models.utils import SquashDims
 
 from rlnb._internals import modules as private
+from rlnb._internals.methods import Methods
 from rlnb._internals.modules import children_of, has_global_hooks, has_hooks, parameters_of
 from rlnb.networks._distributions import act
 from rlnb.networks._running import Weights
@@ -195,6 +196,16 @@ KINDS: dict[type, str] = {
     **dict.fromkeys((ProbabilisticTensorDictSequential, modules.ProbabilisticActor), "actor"),
     modules.SafeProbabilisticTensorDictSequential: "actor",
 }
+
+# What the rules, and the walk over the modules, do in place of calling it.
+STOOD_IN_FOR = Methods(
+    {kind: "forward" for kind, rule in RULES.items() if rule.function is not _weightless}
+    | dict.fromkeys((*KINDS, nn.Tanh, nn.ReLU, nn.LSTM, nn.GRU), "forward")
+    | dict.fromkeys((*SAMPLERS, modules.ProbabilisticActor), "forward get_dist")
+    | {TensorDictModule: "forward _call_module _write_to_tensordict"}
+    | {modules.TanhNormal: "__init__ update sample rsample log_prob"}
+    | {torch.distributions.Categorical: "__init__ sample", modules.OneHotCategorical: "__init__"}
+)
 
 
 def lowers_like(known: type) -> Callable[[Class], Class]:

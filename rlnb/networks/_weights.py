@@ -42,7 +42,7 @@ def detached(weights: Weights) -> Weights:
 @contextmanager
 def lent(weights: Weights) -> Iterator[list[nn.Module]]:
     """Makes layers use the given tensors as their own. Yields those that borrow a parameter."""
-    loans = []
+    loans, resumes = [], private.suspend_weight_cache() if weights else []
     try:
         for layer, own in weights.items():
             for name, tensor in own.items():
@@ -58,6 +58,8 @@ def lent(weights: Weights) -> Iterator[list[nn.Module]]:
                 slots[name] = tensor
         yield [layer for layer, slots, *_ in loans if slots is private.parameters_of(layer)]
     finally:
+        for resume in resumes:
+            resume()
         for layer, slots, name, original, tensor in loans:
             used, slots[name] = slots.get(name), original
             if used is not tensor and slots is private.buffers_of(layer):

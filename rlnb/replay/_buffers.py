@@ -12,6 +12,7 @@ from torchrl.data.replay_buffers.samplers import RandomSampler
 from torchrl.data.replay_buffers.writers import TensorDictRoundRobinWriter
 
 from rlnb._internals.replay import (
+    BUFFER_METHODS,
     batches_left,
     cursor_of,
     generator_of,
@@ -27,9 +28,10 @@ from rlnb._internals.replay import (
 from rlnb.explaining import Reason
 from rlnb.replay._checks import check_shapes
 from rlnb.replay._entries import put
+from rlnb.replay._n_steps import mend_n_steps
 from rlnb.replay._paths import STORAGES, sampler_obstacle, storage_obstacle, writer_obstacle
 from rlnb.replay._rows import TENSORS, gather, write
-from rlnb.versions import untried
+from rlnb.versions import outdated, untried
 
 Sample = tuple[Any, dict[Any, Any]]
 
@@ -47,9 +49,34 @@ class ReplayBuffer(torchrl.ReplayBuffer):
 
     _has_small_batches: bool | None = None  # measured on the first sample that is prefetched
 
+    def _n_step_transforms(self) -> list[Any]:
+        return mend_n_steps(getattr(self, "_transform", None))
+
+    def _init(self) -> None:
+        super()._init()
+        self._n_step_transforms()
+
+    def append_transform(self, transform: Any, **options: Any) -> Any:
+        mend_n_steps(transform)
+        return super().append_transform(transform, **options)
+
+    def insert_transform(self, index: int, transform: Any, **options: Any) -> Any:
+        mend_n_steps(transform)
+        return super().insert_transform(index, transform, **options)
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Drop every row, and the steps that wait for their n-step returns."""
+        super().empty(empty_write_count)
+        for transform in self._n_step_transforms():
+            transform.forget()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._n_step_transforms()  # an earlier release left them as they were
+
     def _obstacle(self) -> Reason | None:
         """What keeps both reads and writes off the fast path."""
-        if reason := untried():
+        if reason := outdated(BUFFER_METHODS):
             return reason
         if not self._initialized:
             return Reason("delayed_init", "the buffer is not built yet.", "Write to it first.")

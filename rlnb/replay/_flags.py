@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from rlnb._internals.containers import entries_of
+from rlnb.boundaries import beside
 from rlnb.replay._arrays import from_numpy
 
 Positions = slice | np.ndarray
@@ -38,8 +39,8 @@ class Flags:
         if truncated_key is not None:
             truncated = self._marked(lasts, (self.index[0].shape[0], 1))
             done_key, terminated_key = (
-                _beside(truncated_key, "done"),
-                _beside(truncated_key, "terminated"),
+                beside(truncated_key, "done"),
+                beside(truncated_key, "terminated"),
             )
             done, terminated = self.get(done_key), self.get(terminated_key)
             flags[truncated_key] = truncated
@@ -55,10 +56,6 @@ class Flags:
         marks = np.zeros(shape, dtype=bool)
         marks[positions] = True
         return from_numpy(marks, self.index[0].device)
-
-
-def _beside(key: Any, name: str) -> Any:
-    return name if isinstance(key, str) else (*key[:-1], name)
 
 
 def column_of(stored: Any, key: Any) -> Any:

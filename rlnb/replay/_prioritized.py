@@ -1,6 +1,7 @@
 """Prioritized replay on NumPy trees, where TorchRL needs its compiled extension."""
 
 import json
+from functools import update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,13 @@ import numpy as np
 import torch
 from torchrl.data.replay_buffers import samplers
 
-from rlnb._internals.replay import without_extension_warning
+from rlnb._internals.replay import PRIORITY_METHODS, without_extension_warning
 from rlnb.replay._arrays import as_array, to_numpy
 from rlnb.replay._checks import check_priorities
 from rlnb.replay._paths import known_sampler
 from rlnb.replay._segment_trees import MinSegmentTree, SumSegmentTree
 from rlnb.replay._trees import SumTree
-from rlnb.versions import untried
+from rlnb.versions import outdated, untried
 
 
 @known_sampler
@@ -32,6 +33,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         with without_extension_warning():
             super().__init__(*args, **kwargs)
 
+    update_wrapper(__init__, samplers.PrioritizedSampler.__init__, assigned=())  # for help()
+
     def _init(self) -> None:
         if self.dtype not in (torch.float32, torch.float64):
             raise NotImplementedError(f"dtype {self.dtype} not supported by PrioritizedSampler")
@@ -44,7 +47,7 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         """TorchRL moves its trees to the storage's device here. These stay on the host."""
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
-        if untried():  # TorchRL's own code then runs, on rlnb's trees
+        if outdated(PRIORITY_METHODS):  # TorchRL's own code then runs, on rlnb's trees
             return super().sample(storage, batch_size)
         rows, weights = self._draw(self._sum_tree, batch_size, self._lowest_value(storage))
         info = {"priority_weight": torch.from_numpy(weights).to(self.dtype)}
@@ -94,7 +97,7 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         count = int(rows.max()) + 1
         self._make_room(count, storage)
         self._rows_in_use = max(self._rows_in_use, count)
-        if untried() or self._max_priority_within_buffer:
+        if outdated(PRIORITY_METHODS) or self._max_priority_within_buffer:
             given = torch.tensor(priorities, dtype=self.dtype)
             super().update_priority(torch.from_numpy(rows), given, storage=storage)
         else:

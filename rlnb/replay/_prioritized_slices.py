@@ -1,5 +1,6 @@
 """Slices whose first step is drawn by priority, from a tree of the steps that may start one."""
 
+from functools import update_wrapper
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,8 @@ class PrioritizedSliceSampler(samplers.PrioritizedSliceSampler, SliceSampler, Pr
         with without_extension_warning():
             super().__init__(*args, **kwargs)
 
+    update_wrapper(__init__, samplers.PrioritizedSliceSampler.__init__, assigned=())  # for help()
+
     def _find_signals(self, storage: Any) -> list[torch.Tensor] | Reason:
         if any(self.span):
             return Reason("span", "TorchRL's code finds the starts of spanning slices.")
@@ -111,7 +114,7 @@ class PrioritizedSliceSampler(samplers.PrioritizedSliceSampler, SliceSampler, Pr
     # TorchRL's class hands these four to its own parents by name, which would pass over rlnb's.
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
-        self._follow_write(index)
+        self._follow_write(index, storage)
         super().mark_update(index, storage=storage)
 
     def dumps(self, path: Any) -> None:
@@ -121,8 +124,8 @@ class PrioritizedSliceSampler(samplers.PrioritizedSliceSampler, SliceSampler, Pr
         PrioritizedSampler.loads(self, path)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._was_loaded = True
+        self._was_loaded = self._may_have_gap = True
         PrioritizedSampler.load_state_dict(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_ring": None, "_index": None}
+        return super().__getstate__() | {"_ring": None, "_index": None, "_may_have_gap": True}

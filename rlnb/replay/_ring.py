@@ -18,7 +18,7 @@ class Ring:
     """Step ``t`` lies in row ``t % capacity``. The steps from ``oldest`` to ``now - 1`` are stored.
 
     A storage of two dimensions has one *lane* for each env, and all lanes share the time.
-    ``signals`` are the columns that say where episodes end: one of ids, or some of flags.
+    ``signals`` are the columns that say where episodes end: ids, flags, or both.
     """
 
     def __init__(self, storage: Any, signals: list[torch.Tensor], are_ids: bool) -> None:
@@ -37,11 +37,14 @@ class Ring:
     def ends(self, first: int, stop: int) -> np.ndarray:
         """For each of these steps and each lane, whether no step of the same episode follows."""
         known = min(stop, self.now - 1)
-        if self.are_ids:
-            ids = self._read(self.signals[0], first, known + 1)
-            ends = ids[1:] != ids[:-1]
-        else:
-            ends = reduce(operator.or_, [self._read(each, first, known) for each in self.signals])
+        found = []
+        for signal in self.signals:
+            if self.are_ids or signal.dtype is not torch.bool:
+                ids = self._read(signal, first, known + 1)
+                found.append(ids[1:] != ids[:-1])
+            else:
+                found.append(self._read(signal, first, known))
+        ends = reduce(operator.or_, found)
         if known < stop:  # the newest step: the row after it holds the oldest, or nothing
             return np.concatenate([ends, np.ones((1, self.lanes), dtype=bool)])
         return ends

@@ -27,7 +27,8 @@ def gather(stored: Any, rows: torch.Tensor) -> Any:
     batch = {}
     for key, column in entries_of(stored).items():
         if type(column) in TENSORS:
-            batch[key] = column.index_select(0, rows)
+            # A storage need not know its columns' device. Indexing takes rows from the CPU.
+            batch[key] = column.index_select(0, rows) if column.is_cpu else view(column, rows)
         elif type(column) is TensorDict:
             batch[key] = gather(column, rows)
         else:  # strings and the like: tensordict knows how to index them

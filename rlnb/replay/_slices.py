@@ -8,15 +8,17 @@ from tensordict import TensorDict
 from torch.compiler import is_compiling
 from torchrl.data.replay_buffers import samplers
 
-from rlnb._internals.replay import restore_write_position, stored_in
+from rlnb._internals.replay import SLICE_METHODS, restore_write_position, stored_in
+from rlnb.boundaries import IDS
 from rlnb.explaining import Reason
 from rlnb.replay._arrays import from_numpy, to_numpy
 from rlnb.replay._episodes import LAST, Episodes
 from rlnb.replay._flags import Flags, column_of
+from rlnb.replay._gaps import close_episodes_before
 from rlnb.replay._paths import SAMPLERS, STORAGES, known_sampler
 from rlnb.replay._ring import Ring
 from rlnb.replay._rows import TENSORS
-from rlnb.versions import untried
+from rlnb.versions import outdated, untried
 
 Slices = tuple[tuple[torch.Tensor, ...], dict[Any, Any]]
 
@@ -25,11 +27,10 @@ MOST_QUEUES = 4
 
 class _Dispatching(type(samplers.Sampler)):  # type: ignore[misc]
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        # TorchRL grants these two options to its own class alone.
-        if cls is SliceSampler and (
-            kwargs.get("fragmented") or not kwargs.get("replacement", True)
-        ):
-            return samplers.SliceSampler(*args, **kwargs)
+        if cls is SliceSampler and not kwargs.pop("replacement", True):
+            return SliceSamplerWithoutReplacement(*args, **kwargs)
+        if cls is SliceSampler and kwargs.get("fragmented"):
+            return FragmentedSliceSampler(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
 
@@ -44,6 +45,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
     _ring: Ring | None = None
     _index: Any = None  # what is known of the episodes in that ring
     _was_loaded = False
+    _may_have_gap = True  # between the newest stored step and the next that is written
 
     def obstacle(self, storage: Any) -> Reason | None:
         """Why a sample from `storage` would search every row, if it would."""
@@ -52,7 +54,7 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
 
     def _find_signals(self, storage: Any) -> list[torch.Tensor] | Reason:
         """The columns in which TorchRL would look for the ends of episodes."""
-        if reason := untried():
+        if reason := outdated(SLICE_METHODS):
             return reason
         if type(self) not in SAMPLERS:
             return Reason("sampler", "a subclass may find episodes in its own way.")
@@ -73,7 +75,15 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         if not signals or not all(self._is_signal(column, storage.ndim) for column in signals):
             cause = f"{', '.join(map(repr, keys))} is not one id, or one bool, for each step."
             return Reason("sampler", cause, "Name such an entry with traj_key or end_key.")
-        return signals
+        ids = None if self._fetch_traj else _ids_in(storage)
+        return signals if ids is None else [*signals, ids]
+
+    def _find_start_stop_traj(self, *, end: Any = None, storage: Any = None, **rest: Any) -> Any:
+        """On the general path too, an episode ends where the collector's id changes."""
+        if end is not None and (ids := _ids_in(storage)) is not None and end.ndim == ids.ndim:
+            ids = ids[: len(end)]
+            end = end.bool() | (ids != ids.roll(-1, 0)).to(end.device)
+        return super()._find_start_stop_traj(end=end, storage=storage, **rest)
 
     def _is_signal(self, column: Any, ndim: int) -> bool:
         if type(column) not in TENSORS:
@@ -95,10 +105,12 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         return self._ring if self._ring.now else None
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
-        self._follow_write(index)
+        self._follow_write(index, storage)
         super().mark_update(index, storage=storage)
 
-    def _follow_write(self, index: Any) -> None:
+    def _follow_write(self, index: Any, storage: Any) -> None:
+        if self._may_have_gap and not untried() and type(storage) in STORAGES:
+            self._may_have_gap = not close_episodes_before(index, storage, self.traj_key)
         self._was_loaded = False
         if self._ring is not None:
             self._ring.follow_write(index)
@@ -193,15 +205,46 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         )
 
     def loads(self, path: Any) -> None:
-        self._was_loaded = True
+        self._was_loaded = self._may_have_gap = True
         super().loads(path)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._was_loaded = True
+        self._was_loaded = self._may_have_gap = True
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_ring": None, "_index": None}
+        return super().__getstate__() | {"_ring": None, "_index": None, "_may_have_gap": True}
+
+
+@known_sampler
+class SliceSamplerWithoutReplacement(samplers.SliceSamplerWithoutReplacement, SliceSampler):
+    """What `SliceSampler(replacement=False)` builds. TorchRL's code draws the slices."""
+
+    def _find_signals(self, storage: Any) -> Reason:
+        return Reason("replacement=False", "TorchRL's code searches every row for the episodes.")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._was_loaded = self._may_have_gap = True
+        super().load_state_dict(state_dict)
+
+    def loads(self, path: Any) -> None:
+        self._was_loaded = self._may_have_gap = True
+        super().loads(path)
+
+
+@known_sampler
+class FragmentedSliceSampler(SliceSampler):
+    """What `SliceSampler(fragmented=True)` builds. TorchRL keeps an index of its own for it."""
+
+    sample = samplers.SliceSampler.sample
+
+    def _find_signals(self, storage: Any) -> Reason:
+        return Reason("fragmented=True", "TorchRL's code joins the pieces of each episode.")
+
+
+def _ids_in(storage: Any) -> torch.Tensor | None:
+    ids: Any = column_of(stored_in(storage), IDS) if type(storage) in STORAGES else None
+    return ids if type(ids) in TENSORS and ids.ndim == storage.ndim else None
 
 
 def too_short(length: int) -> RuntimeError:

@@ -8,15 +8,13 @@ from torch.compiler import is_compiling
 from torchrl import data as torchrl
 
 from rlnb._internals.containers import entries_of, new_like
-from rlnb._internals.replay import (
-    has_transforms,
-)
+from rlnb._internals.replay import BUFFER_METHODS, has_transforms
 from rlnb.replay._arrays import as_array
 from rlnb.replay._buffers import ReplayBuffer, Sample
 from rlnb.replay._checks import check_priorities
 from rlnb.replay._entries import attach
 from rlnb.replay._prioritized import PrioritizedSampler
-from rlnb.versions import untried
+from rlnb.versions import outdated
 
 
 class TensorDictReplayBuffer(torchrl.TensorDictReplayBuffer, ReplayBuffer):
@@ -49,15 +47,20 @@ class TensorDictReplayBuffer(torchrl.TensorDictReplayBuffer, ReplayBuffer):
             self._check_priorities(tensordicts)
         return super().extend(tensordicts, update_priority=update_priority)
 
-    def add(self, data: Any) -> int:
+    def add(self, data: Any) -> Any:
         if self._is_plain(data) and not isinstance(self._sampler, torchrl.PrioritizedSampler):
             return super()._add(new_like(data, entries_of(data).copy()))
         self._check_priorities(data)
+        if has_transforms(self._transform) and self._n_step_transforms():  # they need a time axis
+            rows = self.extend(data.unsqueeze(-1))
+            return int(rows[0]) if rows.shape == (1,) else rows
         return super().add(data)
 
     def _is_plain(self, data: Any) -> bool:
         """Whether `data` has only to be written: no transform sees it, and it has no priority."""
-        if type(data) is not TensorDict or is_compiling() or untried() or not self._initialized:
+        if type(data) is not TensorDict or is_compiling() or not self._initialized:
+            return False
+        if outdated(BUFFER_METHODS):
             return False
         key = self.priority_key
         has_priority = key in entries_of(data) if type(key) is str else key in data

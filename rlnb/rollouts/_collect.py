@@ -20,6 +20,8 @@ from rlnb.rollouts.stepping import checks
 from rlnb.rollouts.stepping.engine import Engine, move
 from rlnb.rollouts.stepping.job import Job
 from rlnb.rollouts.stepping.random_actions import followed_policy
+from rlnb.rollouts.stepping.routes import forgets_when_copied
+from rlnb.seeding import seed_if_unseeded
 
 
 def collect(
@@ -168,6 +170,7 @@ class Collection:
         return self._current_loop().replayer.explanation(self, self._data)
 
     def _start(self) -> TensorDictBase:
+        seed_if_unseeded(self.env)
         data = copy_containers(self.env.reset())
         ids = self._new_ids(self.env.batch_size.numel(), data.device)
         return data.set(("collector", "traj_ids"), ids.view(self.env.batch_size))
@@ -190,3 +193,8 @@ class Collection:
         # cloned because its flags may be one shared tensor, and its arrays views of the env's.
         data = None if self._data is None else self._data.clone()
         return {**vars(self), "_loop": None, "_data": data}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if forgets_when_copied(self.env):
+            self._data = None

@@ -10,8 +10,9 @@ from torchrl import collectors
 from torchrl.envs import set_exploration_type
 from torchrl.modules import RandomPolicy
 
-from rlnb._internals.collectors import Insides, backend_of_context
+from rlnb._internals.collectors import LOOP_METHODS, Insides, backend_of_context
 from rlnb.explaining import Explanation, Reason
+from rlnb.replay import mend_n_steps
 from rlnb.rollouts.batches.copies import deep_copy
 from rlnb.rollouts.batches.layout import conform, without_private
 from rlnb.rollouts.loop import Loop
@@ -20,7 +21,9 @@ from rlnb.rollouts.stepping import checks
 from rlnb.rollouts.stepping.engine import Engine, move
 from rlnb.rollouts.stepping.job import Job
 from rlnb.rollouts.stepping.random_actions import followed_policy
-from rlnb.versions import untried
+from rlnb.rollouts.stepping.routes import forgets_when_copied
+from rlnb.seeding import seed_if_unseeded
+from rlnb.versions import outdated, untried
 
 _BACKEND_OPTIONS = ("backend", "backend_options", "num_collectors", "sync")
 
@@ -32,6 +35,7 @@ class _ChoosesBackend(type(collectors.Collector)):  # type: ignore[misc]
         if cls is Collector and untried():  # any private name may have changed
             options.pop("capture", None)
             return collectors.Collector(*args, **options)
+        mend_n_steps(options.get("postproc"))
         if cls is not Collector:
             return super().__call__(*args, **options)
         chosen = {name: options.pop(name, None) for name in _BACKEND_OPTIONS}
@@ -56,7 +60,7 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     An option that rlnb's loop does not cover runs TorchRL's; ``rlnb.explain(collector)`` names it.
     After an error or an interrupt it can be iterated again: the unfinished batch is dropped and
-    new episodes begin.
+    new episodes begin. It can be pickled while it runs, and the copy goes on from the same step.
 
     Args:
         capture: whose code may be recorded once and then replayed. None: torch's and TorchRL's.
@@ -84,12 +88,18 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             type(policy) is RandomPolicy and policy.action_spec is None
         )
         super().__init__(create_env_fn, policy, **options)
+        Insides(self).link()
         if not self._obstacles():
             self._current_loop()  # so that any later change of the env is seen as one
 
+    def _make_carrier(self) -> None:
+        """TorchRL calls this for the first reset, and rlnb whenever it starts again."""
+        seed_if_unseeded(self.env)
+        super()._make_carrier()
+
     def _obstacles(self) -> list[Reason]:
         """The options that send each batch through TorchRL's own loop."""
-        found = list(filter(None, [untried()]))
+        found = list(filter(None, [outdated(LOOP_METHODS)]))
         if self.compiled_policy or self.cudagraphed_policy:
             name = "compile_policy" if self.compiled_policy else "cudagraph_policy"
             cause = "TorchRL's loop calls a compiled policy."
@@ -146,11 +156,15 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             with torch.no_grad():
                 return self._take_steps(insides)
         except BaseException as error:
-            self._was_interrupted = True
-            insides.forget_iterator()
+            self._drop_batch()
             if not self.closed:
                 checks.recover(self.env, error)
             raise
+
+    def _drop_batch(self) -> None:
+        """The env has run ahead of the data that was handed out, so new episodes must begin."""
+        self._was_interrupted = True
+        Insides(self).forget_iterator()
 
     def _take_steps(self, insides: Insides) -> TensorDictBase:
         if self.pre_collect_hook is not None:
@@ -165,8 +179,11 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
             new_ids=insides.new_ids if self.track_traj_ids else None,
             lock=insides.weight_lock,
         )
+        data = insides.pending
+        if self.policy_device is not None:  # no tensor moves, or this would be TorchRL's loop
+            data = move(data, self.policy_device)
         with set_exploration_type(self.exploration_type):
-            batch, insides.pending = loop.run(insides.pending, job)
+            batch, insides.pending = loop.run(data, job)
         buffer = insides.buffer
         if buffer is None:
             batch = move(batch, self.storing_device)
@@ -191,29 +208,44 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
     def iterator(self) -> Iterator[TensorDictBase]:
         """As TorchRL's, which must copy each batch. rlnb's loop makes a new one anyway."""
         insides = Insides(self)
-        if self.return_same_td or self.replay_buffer is not None:
+        mend_n_steps(self.postproc)
+        if self.return_same_td or self.replay_buffer is not None or outdated(LOOP_METHODS):
             yield from super().iterator()
             return
         while insides.begin_iteration():
             batch = self.rollout()
-            insides.count_frames(batch.numel())
-            is_general = self._loop is None
-            if (
-                is_general
-                or self._has_private_keys
-                or self.split_trajs
-                or self.postproc is not None
-            ):
-                batch = insides.postprocess(batch)
-            # TorchRL's loop reuses its buffer, and a postproc may return tensors that it keeps.
-            if is_general or self.postproc is not None:
-                batch = batch.clone()
-            if self.post_collect_hook is not None:
-                self.post_collect_hook(batch)
+            insides.count_frames(frames := batch.numel())
+            try:
+                batch = self._hand_out(batch)
+            except BaseException:
+                insides.count_frames(-frames)
+                raise
             yield batch
 
+    def _hand_out(self, batch: TensorDictBase) -> TensorDictBase:
+        is_general, has_postproc = self._loop is None, self.postproc is not None
+        if is_general or has_postproc or self._has_private_keys or self.split_trajs:
+            batch = Insides(self).postprocess(batch)
+        # TorchRL's loop reuses its buffer, and a postproc may return tensors that it keeps.
+        if is_general or has_postproc:
+            batch = batch.clone()
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
+
     def __iter__(self) -> Iterator[TensorDictBase]:
-        return Insides(self).batches()
+        try:
+            yield from Insides(self).batches()
+        except GeneratorExit:  # the caller has left its loop
+            raise
+        except BaseException:
+            self._drop_batch()
+            raise
+
+    def load_state_dict(self, state_dict: Any, **options: Any) -> None:
+        """As TorchRL's, also for a collector whose policy is a function or None."""
+        with Insides(self).loading(state_dict) as state:
+            super().load_state_dict(state, **options)
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         """Begin new episodes in all envs, or in those that ``index`` selects."""
@@ -234,7 +266,13 @@ class Collector(collectors.Collector, metaclass=_ChoosesBackend):
 
     def __getstate__(self) -> dict[str, Any]:
         # The loop holds closures over this env, so a copy makes its own.
-        return {**vars(self), "_loop": None, "_layout": None}
+        return {**Insides(self).saved_state(), "_loop": None, "_layout": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not self.closed:
+            Insides(self).after_copy()
+            self._was_interrupted |= forgets_when_copied(self.env)
 
 
 class _CapturingCollector(Collector):

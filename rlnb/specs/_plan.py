@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torchrl.data import TensorSpec
 
+from rlnb._internals.methods import is_original
 from rlnb.specs._errors import not_a_spec
 from rlnb.versions import untried
 
@@ -75,7 +76,8 @@ def plans(*spec_types: type) -> Callable[[_Planner], _Planner]:
 
 def is_stock(spec: Any, method: str) -> bool:
     """Whether ``spec`` is of one of TorchRL's own classes, and ``method`` was not replaced."""
-    return type(spec) in _PLANNERS and method not in spec.__dict__
+    kind = type(spec)
+    return kind in _PLANNERS and method not in spec.__dict__ and is_original(kind, method)
 
 
 def plan_for(spec: Any) -> DrawPlan:

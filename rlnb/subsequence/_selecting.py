@@ -11,6 +11,7 @@ from rlnb.subsequence._building import build
 from rlnb.subsequence._keys import parse_keys, real_keys
 from rlnb.subsequence._passes import Flow, needed_steps
 from rlnb.subsequence._steps import flatten
+from rlnb.versions import untried
 
 Keys = Iterable[NestedKey] | None
 
@@ -32,6 +33,10 @@ def select_subsequence(
     Raises:
         ValueError: If a key is unknown, an output cannot be computed, or no module is left.
     """
+    if untried():
+        return sequence.select_subsequence(
+            parse_keys(in_keys, "in_keys"), parse_keys(out_keys, "out_keys")
+        )
     chosen = choose_steps(sequence, in_keys, out_keys)
     return build(sequence, chosen.flow.steps, chosen.kept, chosen.asked)
 

@@ -1,5 +1,6 @@
 """SoftUpdate and HardUpdate, with the arguments and state dicts of TorchRL's."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -12,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torchrl import objectives
 from torchrl.objectives.utils import TargetNetUpdater
 
-from rlnb._internals.targets import TORCHRL_STEP_HOOK, mark_updated
+from rlnb._internals.targets import RULE_METHODS, TORCHRL_STEP_HOOK, mark_updated
+from rlnb._internals.tensors import edit_count
 from rlnb.targets._pairs import Pairing, pair_loss, pair_modules, target_holders
 from rlnb.targets._plan import Plan
 from rlnb.targets._precision import float32_copy, is_narrow
@@ -25,18 +27,23 @@ class Updater(TargetNetUpdater):
 
     _plan: Plan | None = None
 
-    def __new__(cls, loss_module: Any = None, *, sync: bool = True, **options: Any) -> Any:
+    def __new__(cls, loss_module: Any = None, *, sync: bool | None = None, **options: Any) -> Any:
         """An untried TorchRL may keep its targets in another way, so its own updater is used."""
         if loss_module is None or not untried() or cls not in (SoftUpdate, HardUpdate):
             return super().__new__(cls)
-        saved = None if sync else deepcopy(loss_module.state_dict())
+        keeps = sync is False or (sync is None and _has_loaded_targets(loss_module))
+        saved = deepcopy(loss_module.state_dict()) if keeps else None
         updater = getattr(objectives, cls.__name__)(loss_module, **options)
         if saved is not None:
             loss_module.load_state_dict(saved)
         return updater
 
     def __init__(
-        self, loss_module: Any, source: nn.Module | None, target: nn.Module | None, sync: bool
+        self,
+        loss_module: Any,
+        source: nn.Module | None,
+        target: nn.Module | None,
+        sync: bool | None,
     ) -> None:
         _check_networks(loss_module, source, target)
         self.loss_module, self.source, self.target = loss_module, source, target
@@ -51,8 +58,11 @@ class Updater(TargetNetUpdater):
                     "True, or train without an updater."
                 )
             )
-        if sync:
+        if sync or (sync is None and not _may_be_loaded(loss_module)):
             plan.copy()
+        elif sync is None:  # a target that has been written to, as by a load, is kept
+            untouched = [pair for pair in plan.pairs if not edit_count(pair.target, 0)]
+            Plan(Pairing(untouched, [])).copy()
         if loss_module is not None:
             for _, holder in target_holders(loss_module):
                 if isinstance(holder, objectives.LossModule):
@@ -73,6 +83,11 @@ class Updater(TargetNetUpdater):
 
     def step(self) -> None:
         """Make one update. Call it after each optimizer step."""
+        if name := RULE_METHODS.replaced():
+            raise TypeError(
+                f"{name} was replaced on TorchRL's class, but rlnb's updaters never call it. "
+                "Use TorchRL's updater."
+            )
         if not is_dynamo_compiling():
             self._update(self._current_plan)
         elif can_trace(pairs := self._pairing().pairs):
@@ -114,8 +129,8 @@ class SoftUpdate(Updater, objectives.SoftUpdate):
         loss_module: A TorchRL loss with target parameters.
         eps: 1 − τ, the share of the target that is kept. Give either this or ``tau``.
         tau: τ, the share that comes from the source.
-        sync: Whether to copy the sources into the targets now. Pass False if the targets
-            have been loaded from a checkpoint.
+        sync: Whether to copy the sources into the targets now. By default a loss's targets are
+            kept if they have been loaded from a checkpoint, and all others are copied into.
         source: In place of a loss, the module to follow.
         target: In place of a loss, the module that follows ``source``.
     """
@@ -126,7 +141,7 @@ class SoftUpdate(Updater, objectives.SoftUpdate):
         *,
         eps: float | None = None,
         tau: float | None = None,
-        sync: bool = True,
+        sync: bool | None = None,
         source: nn.Module | None = None,
         target: nn.Module | None = None,
     ) -> None:
@@ -199,7 +214,7 @@ class HardUpdate(Updater, objectives.HardUpdate):
         loss_module: objectives.LossModule | None = None,
         *,
         value_network_update_interval: int = 1000,
-        sync: bool = True,
+        sync: bool | None = None,
         source: nn.Module | None = None,
         target: nn.Module | None = None,
     ) -> None:
@@ -228,6 +243,17 @@ class HardUpdate(Updater, objectives.HardUpdate):
     def __repr__(self) -> str:
         interval = self.value_network_update_interval
         return f"{type(self).__name__}(value_network_update_interval={interval})"
+
+
+def _may_be_loaded(loss: Any) -> bool:
+    """DistributedDataParallel writes to every target too. rlnb's losses know of their loads."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return loss is not None and (not is_distributed or getattr(loss, "may_be_loaded", True))
+
+
+def _has_loaded_targets(loss: nn.Module) -> bool:
+    tensors = (*loss.named_parameters(), *loss.named_buffers())
+    return any(edit_count(x, 0) for name, x in tensors if re.search(r"target_\w+_params", name))
 
 
 def _check_networks(loss_module: Any, source: Any, target: Any) -> None:

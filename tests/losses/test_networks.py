@@ -60,7 +60,7 @@ LAYERS = {
     "an activation with a weight": nn.PReLU,
     "softmax over the batch": partial(nn.Softmax, 0),
     "weight norm": lambda: parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)),
-    "noisy": partial(NoisyLinear, WIDTH, WIDTH),
+    "noisy": partial(NoisyLinear, WIDTH, WIDTH, use_exploration_type=False),
 }
 
 

@@ -11,6 +11,7 @@ from torchrl.envs import GymWrapper, ParallelEnv
 
 import rlnb
 from tests.rollouts.support import FreshGymCount, assert_same, cartpole, dqn_policy
+from tests.rollouts.test_cases import Shifted, masked
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
@@ -78,3 +79,21 @@ def test_a_vector_env_in_other_processes():
     finally:
         env.close()
     assert_same(expected, actual)
+
+
+def test_a_mask_in_a_worker_governs_random_actions():
+    env = ParallelEnv(2, [partial(masked, 3), partial(masked, 5)], mp_start_method="fork")
+    collector = rlnb.Collector(env, frames_per_batch=24)
+    for data in (
+        rlnb.rollout(env, 12, break_when_any_done=False),
+        collector.reset() or collector.next(),
+    ):
+        assert data["action_mask"].gather(-1, data["action"].unsqueeze(-1)).all()
+    collector.shutdown()
+
+
+def test_a_space_in_a_worker_that_does_not_start_at_0_is_refused():
+    env = ParallelEnv(2, lambda: GymWrapper(Shifted()), mp_start_method="fork")
+    with pytest.raises(ValueError, match="TransformAction"):
+        rlnb.rollout(env, 2)
+    env.close()

@@ -15,13 +15,14 @@ from torchrl.envs import EnvBase
 
 from rlnb._internals import rollouts as private
 from rlnb.networks import Caller
-from rlnb.rollouts.batches.copies import Copier
+from rlnb.rollouts.batches.copies import Copier, deep_copy
 from rlnb.rollouts.stepping import checks
 from rlnb.rollouts.stepping.advance import Advance
 from rlnb.rollouts.stepping.direct import DirectStep
 from rlnb.rollouts.stepping.random_actions import Policy, random_policy
 from rlnb.rollouts.stepping.resets import Reset
 from rlnb.rollouts.stepping.routes import Settings, route_for
+from rlnb.versions import untried
 
 # The row for the batch, the input of the next step, and whether an episode may have ended.
 Transition = tuple[TensorDictBase, TensorDictBase, bool]
@@ -51,6 +52,23 @@ def _move_back(acted: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
         device=None,
         filter_empty=False,
     )
+
+
+def _step_and_reset(env: EnvBase, data: TensorDictBase) -> tuple[Any, Any]:
+    """``env.step_and_maybe_reset``. Its reset may overwrite what its step has just returned."""
+    own, step = vars(env), env.step
+    if "step" in own or private.resets_itself(env) or untried():
+        return env.step_and_maybe_reset(data)
+
+    def step_and_copy(*args: Any, **options: Any) -> TensorDictBase:
+        stepped = step(*args, **options)
+        return stepped.set("next", deep_copy(stepped.get("next")))
+
+    own["step"] = step_and_copy
+    try:
+        return env.step_and_maybe_reset(data)
+    finally:
+        del own["step"]
 
 
 class Engine:
@@ -161,7 +179,7 @@ class Engine:
             checks.check_inputs(self.env, data)
         try:
             if resets and self.route.delegates:  # some envs insist on resetting themselves
-                stepped, following = self.env.step_and_maybe_reset(data)
+                stepped, following = _step_and_reset(self.env, data)
             else:
                 stepped = self.step_env(data)
         except Exception as error:

@@ -10,9 +10,10 @@ from torchrl.data import BoundedContinuous, Composite, TensorSpec
 from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 
 from rlnb._internals import rollouts as private
+from rlnb._internals.methods import is_original
 from rlnb._internals.modules import put
 from rlnb._internals.specs import specs_of, stored_bounds
-from rlnb.rollouts.stepping.routes import envs_in
+from rlnb.rollouts.stepping.routes import masks_of
 from rlnb.versions import untried
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -20,7 +21,8 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 
 def _draw_from(spec: TensorSpec) -> Tensor:
     """``spec.rand()``, bit for bit. A box of floats takes half as many operations."""
-    if type(spec) is BoundedContinuous and spec.dtype is torch.float32:
+    is_stock = "rand" not in vars(spec) and is_original(BoundedContinuous, "rand")
+    if type(spec) is BoundedContinuous and spec.dtype is torch.float32 and is_stock:
         low, high = stored_bounds(spec)
         is_alike = (
             low.dtype is high.dtype is spec.dtype and low.device == high.device == spec.device
@@ -29,12 +31,6 @@ def _draw_from(spec: TensorSpec) -> Tensor:
             unit = torch.rand(spec.shape, dtype=spec.dtype, device=spec.device)
             return unit.mul_(high - low).add_(low).clamp_(low, high)
     return spec.rand(torch.Size())
-
-
-def masks_of(env: EnvBase) -> dict[Any, Any]:
-    """For each action that an ``ActionMask`` anywhere in ``env`` governs, the key of its mask."""
-    transforms = (each for part in envs_in(env) for each in private.transforms_of(part))
-    return dict(each.in_keys for each in transforms if isinstance(each, ActionMask))
 
 
 def followed_policy(policy: Any, env: EnvBase, draws_from_env: bool) -> Any:

@@ -11,11 +11,13 @@ from typing import Any
 
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import (
+    ActionMask,
     Compose,
     DTypeCastTransform,
     EnvBase,
     GymEnv,
     GymWrapper,
+    ParallelEnv,
     SerialEnv,
     Transform,
     TransformedEnv,
@@ -23,6 +25,7 @@ from torchrl.envs import (
 )
 
 from rlnb._internals import rollouts as private
+from rlnb._internals.seeding import call_in_workers
 from rlnb._internals.specs import specs_of
 from rlnb.explaining import Reason
 from rlnb.rollouts.stepping.checks import check_spaces
@@ -62,6 +65,63 @@ def envs_in(env: EnvBase) -> Iterator[EnvBase]:
             yield from envs_in(member)
 
 
+def _maps_actions(parts: list[EnvBase]) -> bool:
+    return any(each.in_keys_inv for part in parts for each in private.transforms_of(part))
+
+
+def masks_of(env: EnvBase) -> dict[Any, Any]:
+    """For each action that an ``ActionMask`` anywhere in ``env`` governs, the key of its mask."""
+    masks: dict[Any, Any] = {}
+    for part in envs_in(env):
+        transforms = private.transforms_of(part)
+        masks.update(each.in_keys for each in transforms if isinstance(each, ActionMask))
+        if isinstance(part, ParallelEnv) and not part.is_closed and not untried():
+            masks.update(_ask_workers(part, maps_actions=True))
+    return masks
+
+
+def _ask_workers(env: ParallelEnv, maps_actions: bool) -> dict[Any, Any]:
+    """Check the spaces of the envs in other processes, once, and learn of their masks."""
+    cache, key = private.cache_of(env), f"rlnb.workers.{maps_actions}"
+    if key not in cache:
+        answers = call_in_workers(env, _look_inside_worker, [maps_actions] * env.num_workers)
+        for answer in answers:
+            if isinstance(answer, ValueError):
+                raise answer
+        cache[key] = answers[0]
+    return cache[key]
+
+
+def _look_inside_worker(env: EnvBase, maps_actions: bool) -> dict[Any, Any] | ValueError:
+    parts = list(envs_in(env))
+    try:
+        for part in parts:
+            if isinstance(part, GymWrapper):
+                check_spaces(part, maps_actions or _maps_actions(parts))
+    except ValueError as error:  # raised here, it would end the worker
+        return error
+    return masks_of(env)
+
+
+def forgets_when_copied(env: EnvBase) -> bool:
+    """Whether a copy of `env` has simulators that were built anew, as MuJoCo's and Box2D's are."""
+    from gymnasium.utils import EzPickle  # late: the import changes the warning filters
+
+    def forgets(simulator: Any) -> bool:
+        kind, own = type(simulator), vars(simulator)
+        inner = [each for each in (own.get("env"), *own.get("envs", ())) if hasattr(each, "step")]
+        is_rebuilt = getattr(kind, "__setstate__", None) is EzPickle.__setstate__
+        return is_rebuilt or kind.__reduce__ is not object.__reduce__ or any(map(forgets, inner))
+
+    if isinstance(env, TransformedEnv):
+        return forgets_when_copied(env.base_env)
+    if isinstance(env, (SerialEnv, ParallelEnv)) and env.is_closed:
+        return True
+    if isinstance(env, SerialEnv):
+        return any(map(forgets_when_copied, private.members_of(env)))
+    return isinstance(env, GymWrapper) and forgets(private.gym_env_of(env))
+
+
 def route_for(env: EnvBase) -> Route:
     route, name = Route(inner=env), type(env).__name__
     if reason := untried():
@@ -69,8 +129,9 @@ def route_for(env: EnvBase) -> Route:
     parts = list(envs_in(env))
     for part in parts:
         if isinstance(part, GymWrapper):
-            transforms = (each for outer in parts for each in private.transforms_of(outer))
-            check_spaces(part, maps_actions=any(each.in_keys_inv for each in transforms))
+            check_spaces(part, _maps_actions(parts))
+        elif isinstance(part, ParallelEnv) and not part.is_closed:
+            _ask_workers(part, _maps_actions(parts))
     cause = None
     if method := private.overridden(env, EnvBase, private.MDP_METHODS):
         route.delegates, cause = True, f"has its own {method}, so TorchRL steps and resets it."
@@ -198,15 +259,24 @@ class Settings:
     def __init__(self, env: EnvBase) -> None:
         self.attributes: list[tuple[Any, tuple[str, ...]]] = []
         self.collections = []
+        methods: dict[tuple[type, str], None] = {}
         for part in envs_in(env):
+            private.let_start_again(part)
+            kind = type(part)
+            methods |= {(kind, name): None for name in private.ENV_METHODS if hasattr(kind, name)}
             self.attributes.append((vars(part).get, private.ENV_SETTINGS))
             self.collections += private.collections_in(part)
             for transform in private.transforms_of(part):
                 self.attributes.append((vars(transform).get, private.TRANSFORM_SETTINGS))
+                methods |= {(type(transform), name): None for name in ("inv", "_inv_call")}
+            if isinstance(part, TransformedEnv):
+                kind = type(part.transform)
+                methods |= {(kind, name): None for name in private.TRANSFORM_METHODS}
+        self.methods = tuple(zip(*methods, strict=True))  # the classes, and the names
         self.values = self._read()
 
     def _read(self) -> list[Any]:
-        values: list[Any] = []
+        values: list[Any] = [*map(getattr, *self.methods)]
         for get, names in self.attributes:
             values += map(get, names)
         for collection in self.collections:

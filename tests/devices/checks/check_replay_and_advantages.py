@@ -82,3 +82,9 @@ def test_gae_agrees_with_torchrl_and_waits_no_more(device, rows):
         waits.append(seen.total())
     torch.testing.assert_close(*results)
     assert waits[1] <= waits[0]
+
+
+def test_a_storage_that_does_not_know_the_device_of_its_columns(device):
+    columns = TensorDict(observation=torch.randn(20, 3, device=device), batch_size=20)
+    buffer = rlnb.TensorDictReplayBuffer(storage=data.TensorStorage(columns), batch_size=4)
+    assert buffer.sample()["observation"].device == columns["observation"].device

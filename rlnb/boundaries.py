@@ -1,0 +1,93 @@
+"""Where one episode ends and the next begins, also where no done flag says so.
+
+After an interrupt, a load or a reset by hand, a new episode follows a step that is not done. The
+same happens wherever the batches of several envs are flattened into one line.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from rlnb._internals.containers import find
+
+IDS = ("collector", "traj_ids")
+# These are under "next" and at the root, but need not pass from the one to the other.
+_NOT_CARRIED = {"done", "terminated", "truncated", "reward", "is_init", "state_value"}
+
+
+def beside(key: NestedKey, name: str) -> NestedKey:
+    return name if isinstance(key, str) else (*key[:-1], name)
+
+
+def terminated_in(following: TensorDictBase, keys: Any) -> Any:
+    """The flag after which nothing is bootstrapped. Lacking one: done, and not by a time limit."""
+    terminated = find(following, keys.terminated)
+    if terminated is not None:
+        return terminated
+    done, truncated = find(following, keys.done), find(following, beside(keys.done, "truncated"))
+    return done if done is None or truncated is None else done & ~truncated
+
+
+def id_changes(steps: TensorDictBase, dim: int) -> Tensor | None:
+    """For each step, whether the next along `dim` has another trajectory id. None without ids."""
+    ids = steps.get(IDS, None)
+    if not isinstance(ids, Tensor) or ids.shape != steps.shape or steps.shape[dim] < 2:
+        return None
+    later = torch.cat([ids.narrow(dim, 1, ids.shape[dim] - 1), ids.narrow(dim, -1, 1)], dim)
+    return ids != later
+
+
+def jumps(earlier: TensorDictBase, later: TensorDictBase) -> Tensor:
+    """For each pair of steps, whether `later` begins elsewhere than `earlier` ended."""
+    found = torch.zeros(earlier.shape, dtype=torch.bool, device="cpu")
+    following = earlier.get("next", None)
+    for key, ended in () if following is None else following.items(True, True):
+        began = later.get(key, None)
+        is_carried = (key if isinstance(key, str) else key[-1]) not in _NOT_CARRIED
+        if is_carried and isinstance(began, Tensor) and began.shape == ended.shape:
+            # NaN stands for an observation that was not kept.
+            differs = (began.to(ended.device) != ended) & ~ended.isnan()
+            found |= differs.reshape(*earlier.shape, -1).any(-1).cpu()
+    return found
+
+
+def cut_flags(following: TensorDictBase, keys: Any, cuts: Tensor | None) -> dict[Any, Tensor]:
+    """The flags with which each step in `cuts` is done but bootstraps, as at a time limit."""
+    done = find(following, keys.done)
+    if not isinstance(done, Tensor) or done.dtype is not torch.bool:
+        return {}
+    flags = {}
+    if find(following, keys.terminated) is None:
+        flags[keys.terminated] = terminated_in(following, keys)
+    if cuts is not None:
+        flags[keys.done] = done | expand_as_right(cuts.to(done.device), done)
+    return flags
+
+
+@contextmanager
+def lent_under_next(batch: TensorDictBase, entries: dict[Any, Tensor]) -> Iterator[TensorDictBase]:
+    """`batch` with `entries` under "next" for a while, or a shallow copy if it is locked."""
+    if not entries:
+        yield batch
+        return
+    entries = {unravel_key(("next", key)): value for key, value in entries.items()}
+    if batch.is_locked or batch.get("next").is_locked:
+        copy = batch.copy().update(entries)
+        yield copy.lock_() if batch.is_locked else copy
+        return
+    before = {key: batch.get(key, None) for key in entries}
+    try:
+        for key, value in entries.items():
+            batch.set(key, value)
+        yield batch
+    finally:
+        for key, value in before.items():
+            if value is None:
+                batch.pop(key, None)
+            else:
+                batch.set(key, value)
