@@ -23,7 +23,7 @@ def contents(value: Any) -> Any:
     if isinstance(value, TensorDict | Mapping):
         return {key: contents(entry) for key, entry in value.items()}
     if isinstance(value, nn.Module):
-        return dict([*value.named_parameters(), *value.named_buffers()])
+        return dict([*value.named_parameters(remove_duplicate=False), *value.named_buffers()])
     if type(value) in (list, tuple):
         return type(value)(map(contents, value))
     return value

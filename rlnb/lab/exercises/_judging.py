@@ -90,14 +90,13 @@ class Judge:
         return smallest
 
     def explain(self, failure: Failure) -> str:
-        cases = self._fresh_cases()
         if failure.index < self.worked:
-            case = cases[failure.index]
+            case = self._fresh_cases()[failure.index]
         else:
             case, _ = self._generate(failure.index, failure.choices)
         lines = [f"{name}: {describe(value)}" for name, value in case.items()]
-        if any(map(sharing, [*cases, case])):
-            lines.append(f"These share memory: {sharing(case) or 'none'}")
+        if shared := sharing(case):
+            lines.append(f"These share memory: {shared}")
         return "\n\n".join([failure.reason, *lines, *failure.shown])
 
     def _wrong_results(self, answer: Answer) -> Iterator[Failure | None]:
