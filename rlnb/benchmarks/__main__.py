@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rlnb import lab
 from rlnb.benchmarks.headline import plot_headline
@@ -33,7 +34,7 @@ def _learn(options: argparse.Namespace) -> int:
         task = ALL_TASKS[name]
         rows.append({"Agent": task.title, "Env steps": f"{task.frames:,}", "Bar": f"{task.bar:g}"})
         for library in CONTENDERS:
-            returns = [
+            returns: list[Any] = [
                 run.columns.get("return", [math.nan])[-1]
                 for run in results.select(agent=name, library=library).runs
             ]

@@ -57,7 +57,7 @@ def soft_updates(
 
     contenders = {}
     if naive:
-        contenders["naive"] = on_modules(lambda *networks: partial(naive, *networks, TAU))
+        contenders["naive"] = on_modules(lambda s, t: partial(naive, s, t, TAU))
     contenders |= {
         "torchrl": on_loss(objectives.SoftUpdate),
         "rlnb": on_loss(SoftUpdate),

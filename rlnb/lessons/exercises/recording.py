@@ -111,7 +111,7 @@ def make_guard(network: nn.Module) -> Callable[[], bool]:
 def _train(network: nn.Module) -> None:
     with torch.no_grad():
         for parameter in network.parameters():
-            parameter += 1
+            parameter.add_(1)
 
 
 # Each takes the module that holds a layer, and the layer's place in it.

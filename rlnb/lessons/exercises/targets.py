@@ -78,8 +78,8 @@ class _Scaler(nn.Module):
 
 
 def _any_networks(draw: lab.Draw) -> tuple[nn.Module, nn.Module, float]:
-    kinds = partial(nn.Linear, 2, 2), partial(nn.BatchNorm1d, 2), partial(nn.LayerNorm, 2), _Scaler
-    layers = [nn.Linear(2, 2, bias=False), *(make() for make in draw.some(kinds))]
+    kinds = [nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LayerNorm(2), _Scaler()]
+    layers = [nn.Linear(2, 2, bias=False), *draw.some(kinds)]
     if draw.flag():  # a tied weight
         layers.append(nn.Linear(2, 2, bias=False))
         layers[-1].weight = layers[0].weight
