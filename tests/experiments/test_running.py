@@ -265,7 +265,8 @@ def unused(): return 60
 def train(seed, kind=None):
     import later
     inner = sum(GAMMA * x for x in TABLE["a"][:1]) + WEIGHTS.sum() + CONFIG.double + Net()(0)
-    return {"a": round(number=1) + inner + cached() + decorated() + closure() + bound(1) + helpers.used() + 70}
+    inner += round(number=1)
+    return {"a": inner + cached() + decorated() + closure() + bound(1) + helpers.used() + 70}
 class Kind:
     size = 80
 """

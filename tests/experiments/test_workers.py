@@ -25,7 +25,6 @@ run = partial(rlnb.experiment, progress=False)
 
 
 def first_observations(env):
-    rlnb.seeding.seed_if_unseeded(env)
     collector = rlnb.Collector(env, None, frames_per_batch=4, total_frames=4)
     first = next(iter(collector))["observation"][..., 0, 0].reshape(-1).tolist()
     collector.shutdown()
@@ -115,6 +114,8 @@ def test_workers_run_the_code_that_the_caller_imported(tmp_path, monkeypatch):
 
     (tmp_path / "edited_study.py").write_text(source.replace("10", "200"))
     edited_study.SIZE = 2
+    assert run(edited_study.train, 1).table["a"].tolist() == [12]
+    (tmp_path / "edited_study.py").unlink()  # as on a machine that lacks the file
     assert run(edited_study.train, 1).table["a"].tolist() == [12]
 
 
