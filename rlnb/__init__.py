@@ -25,7 +25,7 @@ from rlnb.losses import (
     non_functional,
 )
 from rlnb.mdp import step_mdp
-from rlnb.recording import capture
+from rlnb.recording import capture, eager
 from rlnb.replay import (
     PrioritizedSampler,
     PrioritizedSliceSampler,
@@ -73,6 +73,7 @@ __all__ = [
     "capture_trainer",
     "collect",
     "compare",
+    "eager",
     "evaluate",
     "experiment",
     "explain",

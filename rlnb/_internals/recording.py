@@ -4,7 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from tensordict import is_tensor_collection
+from tensordict import TensorDict, TensorDictParams, is_tensor_collection
 from torch import Tensor
 from torch.optim import optimizer as optimizers
 
@@ -13,25 +13,33 @@ __all__ = [
     "COMPILED_CALL",
     "EDIT_COUNTER",
     "HOOK_ATTRIBUTES",
+    "KERNEL_MODULES",
     "PASSES_THROUGH",
+    "TENSOR_CLASSES",
     "InferenceMode",
     "bookkeeping_of",
     "bump_versions",
+    "dict_version",
     "find_cpp_compiler",
     "generator_id",
     "gradient_settings",
     "has_spent_graph",
     "has_step_hooks",
+    "id_of_storage",
     "inductor_compile",
     "is_ordinary",
+    "is_weights_tree",
     "kernel_name",
     "parameters_of",
     "set_grad_enabled",
     "storage_id",
     "torch_settings",
+    "tree_of",
     "under_transform",
     "unwrapped",
     "without_autocast",
+    "without_dispatch_modes",
+    "without_function_modes",
 ]
 
 _C = torch._C
@@ -44,7 +52,16 @@ InferenceMode = _C._InferenceMode
 set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
 bump_versions = _C._increment_version
+without_function_modes = _C.DisableTorchFunction
+without_dispatch_modes = _C._DisableTorchDispatch
 storage_id = _C._storage_id  # type: ignore[attr-defined]
+
+# A number that changes whenever a dict does. The guards of torch.compile rest on it too.
+dict_version = _C._dynamo.guards.dict_version
+
+# The C functions that call a kernel, and the modules of those that do nothing else.
+TENSOR_CLASSES = (_C.TensorBase, type(_C._VariableFunctions))
+KERNEL_MODULES = {f"torch._C.{name}" for name in ("_nn", "_linalg", "_special", "_fft")}
 
 EDIT_COUNTER = Tensor._version
 
@@ -53,9 +70,10 @@ gradient_settings = attrgetter("requires_grad", *HOOK_ATTRIBUTES)
 
 # Attributes on which no computation depends: tensordict's notes of its own last call, what a module
 # uses only to save and load itself, the options of hooks, which come and go with the hooks, and an
-# RNN's list of its weights, which it makes again when they change.
+# RNN's list of its weights, which it makes again when they change; and Python's own caches.
 _BOOKKEEPING = {
     *("_last_op", "_last_op_queue", "_cache", "__lock_parents_weakrefs"),
+    *("__slotnames__", "__annotations__", "__warningregistry__"),
     *("_flat_weights", "_flat_weight_refs"),
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_is_full_backward_hook"),
@@ -123,6 +141,20 @@ def has_spent_graph(tensor: Tensor) -> bool:
     return False
 
 
+def is_weights_tree(value: Any) -> bool:
+    return type(value) in (TensorDict, TensorDictParams)
+
+
+def tree_of(value: Any) -> Any:
+    """Nested tuples of the types, batch sizes, keys and leaves of such a tree."""
+    if type(value) is TensorDictParams:
+        return TensorDictParams, tree_of(value._param_td)
+    if type(value) is not TensorDict:
+        return value
+    entries = value._tensordict
+    return value._batch_size, tuple(entries), tuple(map(tree_of, entries.values()))
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
@@ -145,6 +177,11 @@ def inductor_compile(graph: Any, examples: list[Any], options: dict[str, Any]) -
     return torch._inductor.compile(graph, examples, options)
 
 
+def id_of_storage(storage: torch.UntypedStorage) -> int:
+    """The `storage_id` of its tensors."""
+    return storage._cdata
+
+
 def generator_id(generator: torch.Generator) -> int:
     """The same for every Python object that stands for one generator."""
     return generator._cdata  # type: ignore[attr-defined]
@@ -156,7 +193,7 @@ def torch_settings() -> tuple[Any, ...]:
         _C.is_grad_enabled(),
         _C.is_inference_mode_enabled(),
         _C.get_default_dtype(),
-        _C._is_any_autocast_enabled() and _autocast_dtypes(),
+        (_C._is_any_autocast_enabled() or _C.is_autocast_enabled("mps")) and _autocast_dtypes(),
         _C._len_torch_function_stack() and torch.get_default_device(),
         _C._get_mkldnn_enabled(),
         _C._get_cudnn_enabled(),

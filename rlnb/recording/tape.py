@@ -1,33 +1,24 @@
 """The idea: note the kernels that a function calls, and from then on call just those."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlnb._internals.dispatch import TorchDispatchMode
-
-
-class Kernel(NamedTuple):
-    """One call, such as `aten.addmm(bias, x, weight)`."""
-
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+from rlnb._internals.dispatch import DispatchMode
 
 
-class Recorder(TorchDispatchMode):
-    """Inside `with Recorder(note):`, PyTorch sends every kernel here in place of running it.
+class KernelTracer(DispatchMode):
+    """Inside `with KernelTracer(note):`, PyTorch sends every kernel here in place of running it.
 
     It sits below autograd and vmap, so it sees the backward pass too, as plain arithmetic.
     """
 
-    def __init__(self, note: Callable[[Kernel], None]) -> None:
+    def __init__(self, note: Callable[..., None]) -> None:
         super().__init__()
         self.note = note
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        self.note(Kernel(op, args, kwargs or {}, result))
+        self.note(op, args, kwargs or {}, result)  # such as aten.addmm, (bias, x, weight), {}, y
         return result
 
 

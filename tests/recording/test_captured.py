@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import rlnb
-from rlnb.recording import CaptureWarning, record
+from rlnb.recording import CaptureWarning
 from tests.recording.twins import batch_of, error_of, network, trainer, twins
 
 
@@ -150,7 +150,7 @@ def test_many_shapes_take_no_more_memory():
     double = rlnb.capture(lambda x: x * 2)
     for size in range(2000):
         assert len(double(torch.ones(size))) == size
-    assert len(double._forms) <= 256
+    assert len(double.cache.by_signature) <= 256
 
 
 class Agent:
@@ -221,17 +221,3 @@ def test_users_text_stays_text_in_the_table():
         for _ in range(6):
             function()
     assert "log[&#x27;&lt;b&gt;&#x27;]" in rlnb.explain(function)._repr_html_()
-
-
-def test_record_refills_its_result_in_place():
-    net, x = network(), torch.ones(3)
-    with torch.no_grad():
-        recorded = record(lambda: net(x) * (2 if x.sum() > 0 else 3))
-        x.fill_(2)
-        assert recorded.is_current() and recorded.replay()
-        assert torch.equal(recorded.result, net(x) * 2)
-        x.fill_(-1)
-        assert not recorded.replay()
-        net[1] = nn.ReLU()
-        assert not recorded.is_current()
-    assert "print" in record(lambda: print(end="")).reasons[0]

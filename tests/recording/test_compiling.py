@@ -9,7 +9,7 @@ import rlnb
 from rlnb.benchmarks.updates import captured_learner, make_batch
 from rlnb.recording import CaptureWarning
 from rlnb.recording.passes import graphs
-from rlnb.recording.program.slots import Memory
+from rlnb.recording.tracing.kernels import KernelLog
 from tests.recording.twins import batch_of, network, trainer
 
 
@@ -49,7 +49,7 @@ def test_the_graphs_that_inductor_is_given(agent, monkeypatch):
 
 @given(st.permutations(range(3)), st.data())
 def test_a_view_is_made_again_without_as_strided(order, data):
-    base, memory = torch.arange(60.0).view(3, 4, 5), Memory()
+    base, memory = torch.arange(60.0).view(3, 4, 5), KernelLog()
     index = [
         data.draw(
             st.integers(0, 2)
@@ -59,9 +59,9 @@ def test_a_view_is_made_again_without_as_strided(order, data):
     ]
     tensor = base.permute(order)[tuple(index)]
     tensor = tensor.expand(2, *tensor.shape)
-    block, view = memory.view_of(base).block, memory.view_of(tensor)
-    if graphs._nesting(view) is not None:
-        assert torch.equal(graphs._tensor_of({block: base.flatten()}, view), tensor)
+    view = memory.view_of(tensor)
+    if graphs.nesting(view, 60) is not None:
+        assert torch.equal(graphs.view_of_flat(base.flatten(), view), tensor)
     else:
         assert any(isinstance(each, slice) and each.step == 2 for each in index)
 

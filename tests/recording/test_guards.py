@@ -22,6 +22,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlnb
 from rlnb.benchmarks.updates import learner, make_batch
+from rlnb.recording import audit
 from tests.losses import builders
 from tests.recording.twins import batch_of, error_of, network, trainer, twins
 
@@ -111,7 +112,9 @@ def test_tapes_are_limited_in_number():
 
     outcome = twins(script)
     assert outcome.explanation.facts["tapes"] == outcome.replayed == 16
-    assert ["more forms than the 16" in str(each.message) for each in outcome.warnings] == [True]
+    assert ["more signatures than the 16" in str(each.message) for each in outcome.warnings] == [
+        True
+    ]
 
 
 READS = {
@@ -591,7 +594,7 @@ def test_an_interrupt(call, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("rlnb.recording.runtime.executable.replay", interrupt)
-        patch.setattr("rlnb.recording.program.kernel.Step.does_work", property(interrupt))
+        patch.setattr("rlnb.recording.program.kernel.Kernel.does_work", property(interrupt))
         update(batch)
     assert_nothing_is_left_on()
     assert torch.equal(net[0].weight, before)
@@ -602,21 +605,18 @@ def test_an_interrupt(call, monkeypatch):
 
 
 def test_the_last_defence_finds_what_no_guard_sees(monkeypatch):
-    monkeypatch.setattr(sys.modules["rlnb.recording.capture"], "_FIRST_AUDIT", 3)
-    scale = rlnb.capture(lambda x: x * sys.getrecursionlimit())
-    limit = sys.getrecursionlimit()
+    monkeypatch.setattr(audit, "FIRST_AUDIT", 3)
+    library = {"__name__": "torch.trusted", "TABLE": {"gain": 2}}  # its tables are taken as fixed
+    scale = rlnb.capture(eval("lambda x: x * TABLE['gain']", library))
     scale(torch.ones(1)), scale(torch.ones(1))
-    sys.setrecursionlimit(limit + 1)
-    try:
-        with pytest.warns(rlnb.recording.CaptureWarning, match="may have been stale"):
-            results = [scale(torch.ones(1)).item() for _ in range(6)]
-    finally:
-        sys.setrecursionlimit(limit)
-    assert results == [limit] * 3 + [limit + 1] * 3 and not rlnb.explain(scale).fast
+    library["TABLE"]["gain"] = 3
+    with pytest.warns(rlnb.recording.CaptureWarning, match="may have been stale"):
+        results = [scale(torch.ones(1)).item() for _ in range(6)]
+    assert results == [2] * 3 + [3] * 3 and not rlnb.explain(scale).fast
 
 
 def test_the_last_defence_passes_an_honest_tape(monkeypatch):
-    monkeypatch.setattr(sys.modules["rlnb.recording.capture"], "_FIRST_AUDIT", 2)
+    monkeypatch.setattr(audit, "FIRST_AUDIT", 2)
 
     def script(wrap):
         loss, _, update = learner("SAC", width=4)

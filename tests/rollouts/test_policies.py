@@ -240,7 +240,7 @@ def test_a_selection_gets_the_fast_path_of_its_parent(name):
     calls = []
     for pair in ((env, policy), selected(name)):
         assert "Subsequence" not in str(rlnb.explain(*pair))
-        batches = rlnb.collect(*pair, frames_per_batch=2)
+        batches = rlnb.collect(*pair, frames_per_batch=2, capture=False)
         with torch.no_grad():
             calls.append(forward_methods_called(partial(rlnb.rollout, pair[0], 2, pair[1])))
         calls.append(forward_methods_called(partial(next, batches)))

@@ -18,6 +18,7 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv
 import rlnb
 from rlnb import lab
 from rlnb.benchmarks.envs import Drift
+from rlnb.recording import cache
 from tests.rollouts.support import (
     Count,
     FreshGymCount,
@@ -139,12 +140,8 @@ def test_a_torch_env_is_not_recorded_by_default():
 
 
 @early
-def test_an_env_that_assigns_its_state_is_told_the_line_and_the_cure():
-    explanation = collect_both(ZOO["cue recall"], capture=True)
-    (reason,) = explanation.reasons
-    assert "cue_recall.py:" in reason.where
-    assert "`time`" in reason.cause
-    assert "copy_" in reason.cure
+def test_an_env_that_assigns_its_state_is_replayed():
+    assert_replayed(collect_both(ZOO["cue recall"], capture=True))
 
 
 @early
@@ -334,12 +331,8 @@ def test_rollouts_share_a_recording_while_it_holds(monkeypatch):
             counts.append(len(recordings))
         return results
 
-    recordings, counts, record = [], [], rlnb.rollouts.recorded.parts.record
-    monkeypatch.setattr(
-        rlnb.rollouts.recorded.parts,
-        "record",
-        lambda *a, **k: recordings.append(a) or record(*a, **k),
-    )
+    recordings, counts, record = [], [], cache.record
+    monkeypatch.setattr(cache, "record", lambda *a: recordings.append(a) or record(*a))
     for pair in zip(evaluations(envs.EnvBase.rollout), evaluations(rlnb.rollout), strict=True):
         assert_same(*pair)
     assert counts[5:7] == [2, 2]  # the policy and the transforms, once
@@ -358,7 +351,7 @@ def test_a_kept_recording_is_not_pickled_and_does_not_keep_its_env_alive():
 
 
 def test_a_short_run_records_nothing(monkeypatch):
-    monkeypatch.setattr(rlnb.rollouts.recorded.parts, "record", pytest.fail)
+    monkeypatch.setattr(cache, "record", pytest.fail)
     env, policy = seeded(ZOO["pendulum, tanh-normal"])
     with torch.no_grad():
         assert len(rlnb.rollout(env, 50, policy, break_when_any_done=False)) == 50

@@ -68,7 +68,8 @@ _MARKS = {
     RLNB: "rlnb.rollouts* rlnb.losses* rlnb.replay* rlnb.advantages:* rlnb.targets* rlnb.mdp* "
     "rlnb.specs* rlnb.batching*",
     SEALED: "torchrl.envs.common:step* torchrl.envs.common:*reset torchrl.modules.* "
-    "torchrl.objectives.ppo:* torchrl.objectives.a2c:* torch._dynamo.eval_frame:compile_wrapper",
+    "torchrl.objectives.ppo:* torchrl.objectives.a2c:* torch._dynamo.eval_frame:compile_wrapper "
+    "rlnb.recording.cache:_record",
 }
 
 

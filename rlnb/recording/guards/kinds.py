@@ -1,10 +1,12 @@
-"""Facts about Python objects, which held when a tape was recorded and must hold to replay it."""
+"""The kinds of guard. Each held when a tape was recorded, and must hold for it to be replayed."""
 
 import pickle
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlnb._internals.recording import gradient_settings, is_ordinary
-from rlnb.recording.guards.names import Reader
+from rlnb._internals.recording import dict_version, gradient_settings, is_ordinary
 from rlnb.recording.obstacles import Line
 from rlnb.recording.signature import is_plain
 
@@ -24,16 +25,18 @@ class Origin(NamedTuple):
     """How the user would write an object, and the line of theirs that leads to it."""
 
     name: str
-    line: Line | None
+    line: Line | None = None
+    is_volatile: bool = False  # whether it lies in something that changes by itself: a simulator
 
-    def then(self, attribute: str, reader: Reader) -> "Origin":
-        return Origin(f"{self.name}.{attribute}", reader.line_of(attribute) or self.line)
+    def then(self, attribute: Any) -> "Origin":
+        name = f"{self.name}.{attribute}" if self.name else str(attribute)
+        return Origin(name, self.line, self.is_volatile)
 
-    def at(self, key: Any, reader: Reader) -> "Origin":
+    def at(self, key: Any) -> "Origin":
         if self.name.endswith(("._modules", "._parameters", "._buffers")):
-            return Origin(self.name.rpartition(".")[0], self.line).then(key, reader)
+            return self._replace(name=self.name.rpartition(".")[0]).then(key)
         shown = repr(key) if is_plain(type(key)) else "..."
-        return Origin(f"{self.name}[{shown}]", reader.line_of(key) or self.line)
+        return Origin(f"{self.name}[{shown}]", self.line, self.is_volatile)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -42,9 +45,15 @@ def same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b):
         return False
-    if isinstance(a, tuple):
+    if type(a) is tuple:
         return len(a) == len(b) and all(map(same, a, b))
-    return is_plain(type(a)) and (repr(a) == repr(b) if isinstance(a, float) else bool(a == b))
+    is_float = isinstance(a, (float, np.floating))
+    return is_plain(type(a)) and (repr(a) == repr(b) if is_float else bool(a == b))
+
+
+def base_of(mapping: dict[Any, Any]) -> Any:
+    """The class whose methods read and write a dict without running a subclass's code."""
+    return OrderedDict if isinstance(mapping, OrderedDict) else dict
 
 
 @dataclass(eq=False)
@@ -59,9 +68,9 @@ class Item:
 
     def set(self, value: Any) -> None:
         if value is MISSING:
-            self.owner.pop(self.key, None)
+            base_of(self.owner).pop(self.owner, self.key, None)
         else:
-            self.owner[self.key] = value
+            base_of(self.owner).__setitem__(self.owner, self.key, value)
 
 
 @dataclass(eq=False)
@@ -72,13 +81,16 @@ class Attribute:
     key: str
 
     def get(self) -> Any:
-        return getattr(self.owner, self.key, MISSING)
+        try:
+            return object.__getattribute__(self.owner, self.key)
+        except (AttributeError, ValueError):  # the second is an empty cell's
+            return MISSING
 
     def set(self, value: Any) -> None:
         if value is MISSING:
-            delattr(self.owner, self.key)
+            object.__delattr__(self.owner, self.key)
         else:
-            setattr(self.owner, self.key, value)
+            object.__setattr__(self.owner, self.key, value)
 
 
 @dataclass(eq=False)
@@ -93,35 +105,62 @@ class Entry:
         return same(self.value, self.place.get())
 
 
+class Namespace:
+    """A dict holds what it did under each of `names`, or lacks it as it did.
+
+    If it `is_whole`, that goes for every key that is not `skipped`, and for their order.
+    """
+
+    def __init__(self, live: dict[Any, Any], origin: Origin, has_items: bool = False) -> None:
+        self.live, self.origin, self._has_items = live, origin, has_items
+        self.before = live.copy() if type(live) is dict else dict(base_of(live).items(live))
+        self.version = dict_version(live)
+        self.names: set[Any] = set()
+        self.lines: dict[Any, Line | None] = {}  # where the user's code names each key
+        self.skipped: Collection[Any] = ()
+        self.is_whole = False
+
+    def entry(self, key: Any) -> Entry:
+        return Entry(Item(self.live, key), self.before.get(key, MISSING), self.origin_of(key))
+
+    def origin_of(self, key: Any) -> Origin:
+        origin = self.origin.at(key) if self._has_items else self.origin.then(key)
+        return origin._replace(line=self.lines[key]) if key in self.lines else origin
+
+    def settle(self, skipped: Collection[Any]) -> None:
+        """Once the call is over, let go of the values that are not guarded."""
+        self.skipped, self._had = {*self.skipped, *skipped}, set(self.before)
+        self.before = {key: value for key, value in self.before.items() if self._guards(key)}
+
+    def _guards(self, key: Any) -> bool:
+        return (self.is_whole or key in self.names) and key not in self.skipped
+
+    def changed(self) -> list[Any]:
+        """The guarded keys at which it is no longer as it was."""
+        live, before = self.live, self.before
+        keys = list(filter(self._guards, dict.keys(live) - self._had))
+        now = list(map(dict.get, repeat(live), before, repeat(MISSING)))
+        if not all(map(is_, now, before.values())):
+            pairs = zip(before.items(), now, strict=True)
+            keys += [key for (key, old), new in pairs if not same(old, new)]
+        if self.is_whole and not keys:
+            order = (key for key in base_of(live).keys(live) if key not in self.skipped)
+            keys = [old for old, new in zip(before, order, strict=False) if not same(old, new)]
+        return keys
+
+    def holds(self) -> bool:
+        return not self.changed()
+
+
 class Contents:
-    """A container holds these items in this order; a dict, under these keys."""
+    """A list, a deque or a set holds these items in this order."""
 
-    def __init__(self, container: Any, origin: Origin) -> None:
-        self.container, self.origin = container, origin
-        is_dict = isinstance(container, dict)
-        self.items = list(dict.values(container) if is_dict else container)
-        self.keys = list(dict.keys(container) if is_dict else range(len(self.items)))
+    def __init__(self, container: Any, base: Any, origin: Origin) -> None:
+        self.container, self.base, self.origin = container, base, origin
+        self.items = tuple(base.__iter__(container))
 
     def holds(self) -> bool:
-        now = Contents(self.container, self.origin)
-        return same((*self.keys, *self.items), (*now.keys, *now.items))
-
-
-@dataclass(eq=False)
-class Absent:
-    """None of `names` has been added to a dict, as a method that is replaced on an object is."""
-
-    live: dict[Any, Any]
-    names: set[Any] | None  # None stands for every name but those that it `had`
-    had: set[Any]
-    origin: Origin
-
-    def added(self) -> set[Any]:
-        new = self.live.keys() - self.had
-        return new if self.names is None else new & self.names
-
-    def holds(self) -> bool:
-        return not self.added()
+        return same(self.items, tuple(self.base.__iter__(self.container)))
 
 
 @dataclass(eq=False)
@@ -141,10 +180,6 @@ class Probe:
             read = lambda: (thing.shape, thing.dtype.str, thing.tobytes())  # noqa: E731
         return cls(read, read(), origin)
 
-    @classmethod
-    def of_state(cls, get_state: Callable[[], Any], origin: Origin) -> "Probe":
-        return cls(lambda: pickle.dumps(get_state()), pickle.dumps(get_state()), origin)
-
     def holds(self) -> bool:
         return same(self.value, self.read())
 
@@ -154,19 +189,19 @@ class Weight:
 
     def __init__(self, tensor: Tensor, origin: Origin) -> None:
         self.tensor, self.origin = tensor, origin
-        # A lazy layer's weight has no memory yet, and no kernel can have used it.
-        has_memory = not torch.nn.parameter.is_lazy(tensor) and is_ordinary(tensor)
-        self.alias = tensor.detach() if has_memory else None
-        self.settings = gradient_settings(tensor) if has_memory else None
+        self.alias, self.settings = tensor.detach(), gradient_settings(tensor)
+
+    @staticmethod
+    def suits(tensor: Tensor) -> bool:
+        """A lazy layer's weight has no memory yet, and no kernel can have used it."""
+        return not torch.nn.parameter.is_lazy(tensor) and is_ordinary(tensor)
 
     def holds(self) -> bool:
-        if self.alias is None or self.settings is None:
-            return True
         return (
-            self.tensor.device == self.alias.device
+            (self.tensor.device, self.tensor.dtype) == (self.alias.device, self.alias.dtype)
             and self.tensor.is_set_to(self.alias)
             and all(map(is_, gradient_settings(self.tensor), self.settings))
         )
 
 
-Fact = Entry | Contents | Absent | Probe | Weight
+Guard = Entry | Namespace | Contents | Probe | Weight

@@ -1,27 +1,23 @@
-"""Finding the Python objects that a call can read, and how each looked before the call.
+"""The objects that a call can reach, and how each looked before the call.
 
-Whenever a function starts, its arguments and globals are followed along the names that stand in
-its code. What is reached from the captured function's own closure and globals is *old*: it was
-there before the call and will be there after it. Everything else is the call's own.
+What is reached from the captured function through guarded places is *old*: it was there before the
+call and will be there after it. Everything else is the call's own, and needs no guard.
 """
 
-import builtins
-import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cache, partial
 from gc import get_referents
+from operator import itemgetter, methodcaller
 from types import (
     BuiltinFunctionType,
     FunctionType,
-    GetSetDescriptorType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any
@@ -36,329 +32,231 @@ from rlnb.recording.guards.kinds import (
     Attribute,
     Contents,
     Entry,
-    Item,
+    Namespace,
     Origin,
     Probe,
     Weight,
 )
-from rlnb.recording.guards.names import ANYONE, EVERYONE, Reader, reader_of
-from rlnb.recording.obstacles import Unrecordable, is_library
+from rlnb.recording.obstacles import Obstacle, is_library
 from rlnb.recording.signature import cached_by_type, is_plain
 
-_CONTAINERS = (dict, list, set, deque, tuple, frozenset)
-_CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
-_CACHE = type(cache(id))
+CONTAINERS = (dict, list, set, deque, tuple, frozenset)
+CACHE = type(cache(id))
+BY_VALUE = (np.ndarray, bytearray, ContextVar)
 # Written in C, so that only the garbage collector can list what they hold.
 _WRAPPERS: tuple[type, ...] = (
-    *(partial, MethodType, BuiltinFunctionType, property, staticmethod, classmethod),
-    *(MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), _CACHE),
+    *(partial, MethodType, BuiltinFunctionType, MethodWrapperType, property, staticmethod),
+    *(classmethod, MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
+    *(CACHE, itemgetter, methodcaller, slice),
 )
 _MOST_ITEMS = 20_000
-
-
-@dataclass(eq=False)
-class Namespace:
-    """The attributes of an object, or the globals of a module."""
-
-    live: dict[str, Any]
-    before: dict[str, Any]
-    origin: Origin
-    skipped: set[str]
-    readers: list[Reader] = field(default_factory=list)
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class Reach:
-    """Collects facts about the old objects that the call's code can read."""
+    """Collects guards. `user_code` and `library_code` tell it what each kind of code can read."""
 
-    def __init__(self, only_function: type) -> None:
-        self._only_function = only_function  # a captured function's tapes are not its state
-        self.opaque: tuple[type, ...] = ()  # only the user's code is taken to look into these
+    def __init__(self, volatile: tuple[type, ...] = ()) -> None:
+        self.volatile = volatile  # classes whose objects change by themselves
         self.old: dict[int, tuple[Any, Origin]] = {}
+        self.namespaces: dict[int, Namespace] = {}
         self.entries: dict[tuple[int, Any], Entry] = {}
         self.contents: dict[int, Contents] = {}
-        self.namespaces: dict[int, Namespace] = {}
-        self.probes: dict[tuple[int, str], Probe] = {}
         self.weights: dict[int, Weight] = {}
-        self.readers_of: dict[int, list[Reader]] = {}  # for each old dict
+        self.probes: dict[tuple[int, str], Probe] = {}
         self.edit_counts: dict[int, Probe] = {}
         self.random_sources: list[Probe] = []
-        self._followed: set[tuple[int, Reader]] = set()
-        self._caches: list[Any] = []
-        self._opened: set[int] = set()  # functions
-        self._classes: set[tuple[type, Reader]] = set()
+        self.fixed: list[Any] = []  # old objects that are held where they cannot be replaced
+        self.functions: dict[Any, list[FunctionType]] = defaultdict(list)  # by their code
+        self.cells: dict[str, dict[int, Entry]] = defaultdict(dict)  # by their variable's name
+        self.names: set[str] = set()  # of every attribute that any code asked for
+        self.of_code: dict[int, Namespace] = {}  # of classes, and of the user's modules
+        self.of_globals: set[int] = set()  # the ids of dicts in which much changes unread
+        self.opened: set[int] = set()  # the ids of dicts in which the user's code can read any key
+        self._classes: dict[type, list[Namespace]] = {}
 
-    def follow(self, value: Any, reader: Reader, origin: Origin | None = None) -> None:
-        """Note what `reader` can reach from `value`. An `origin` says that `value` is old."""
-        self._walk([(value, origin)], reader)
+    def origin_of(self, value: Any) -> Origin | None:
+        return self.old[id(value)][1] if id(value) in self.old else None
 
-    def follow_all(self, values: Iterable[Any], reader: Reader) -> None:
-        self._walk([(value, None) for value in values], reader)
-
-    def _walk(self, waiting: list[tuple[Any, Origin | None]], reader: Reader) -> None:
-        passed = set()
-        while waiting:
-            value, origin = waiting.pop()
-            kind = type(value)
-            if is_plain(kind) or value is MISSING:
-                continue
-            if id(value) in self.old:
-                known = self.old[id(value)][1]
-                origin = known if origin is None or reader.is_library else origin
-            elif origin:
-                self.old[id(value)] = value, origin
-            if origin:
-                if (id(value), reader) in self._followed:
-                    continue
-                self._followed.add((id(value), reader))
-            elif issubclass(kind, Tensor) or id(value) in passed:
-                continue
-            if reader.is_library and issubclass(kind, self.opaque):
-                continue
-            passed.add(id(value))
-            waiting.extend(self._parts(value, reader, origin))
-
-    def follow_globals(self, names: dict[str, Any], reader: Reader) -> None:
-        if (id(names), reader) in self._followed:
+    def mark(self, value: Any, origin: Origin) -> None:
+        """Note that `value` is old, and so is whatever it holds for good."""
+        kind = type(value)
+        if id(value) in self.old or is_plain(kind) or value is MISSING:
             return
-        self._followed.add((id(names), reader))
-        for name in reader.global_names:
-            value = names.get(name, MISSING)
-            origin = Origin(name, reader.line_of(name))
-            if not reader.is_library or _is_a_setting(name, value):
-                if value is not MISSING or not hasattr(builtins, name):
-                    self.follow(self._entry(Item(names, name), origin), reader, origin)
-            elif type(value) is _CACHE:
-                self._caches.append(value)
-            elif isinstance(value, type) and is_library(_module_of(value)):
-                self.follow(value, reader, origin)
-        for name in reader.imports:
-            self.follow(sys.modules.get(name), reader, Origin(name, reader.line_of(name)))
+        origin = origin._replace(is_volatile=True) if issubclass(kind, self.volatile) else origin
+        self.old[id(value)] = value, origin
+        if issubclass(kind, Tensor):
+            self._mark_tensor(value, origin)
+        elif kind is FunctionType:
+            self._mark_function(value, origin)
+        elif issubclass(kind, (tuple, frozenset)):
+            for position, item in self.items_of(value):
+                self.mark(item, origin.at(position))
+        elif kind.__module__ in ("numpy.random._generator", "numpy.random.mtrand", "random"):
+            self.random_sources.append(Probe.of(value, origin))
+        for part in held_by(value):
+            self.fixed.append(part)
+            self.mark(part, origin)
+
+    def _mark_tensor(self, tensor: Tensor, origin: Origin) -> None:
+        if Weight.suits(tensor):
+            self.weights[id(tensor)] = Weight(tensor, origin)
+            if tensor.requires_grad:  # a backward pass may write to it, out of sight
+                self.note_gradient(tensor)
+                for name in HOOK_ATTRIBUTES:
+                    if (hooks := getattr(tensor, name)) is not None:
+                        self.mark(hooks, origin.then(name))
+                        self.items_of(hooks)
+
+    def _mark_function(self, function: FunctionType, origin: Origin) -> None:
+        self.functions[function.__code__].append(function)
+        by_library = is_library(str(function.__globals__.get("__name__")))
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            place = Attribute(cell, "cell_contents")
+            if by_library:
+                self.fixed.append(place.get())
+                self.mark(place.get(), origin)
+            else:  # it is guarded when an instruction reads it
+                self.cells[name].setdefault(id(cell), Entry(place, place.get(), Origin(name)))
+
+    def note_gradient(self, tensor: Tensor) -> None:
+        if id(tensor) in self.weights and (tensor.is_leaf or tensor.retains_grad):
+            self.attribute(tensor, "grad")
 
     def note_edit_count(self, tensor: Tensor) -> None:
         """Code that asks how often a tensor was edited keeps something that it derived from it."""
-        if id(tensor) in self.old and not tensor.is_inference():
-            origin, read = self.old[id(tensor)][1], partial(edit_count, tensor)
+        if (origin := self.origin_of(tensor)) and not tensor.is_inference():
+            read = partial(edit_count, tensor)
             self.edit_counts.setdefault(id(tensor), Probe(read, read(), origin))
 
-    def cached_tensors(self) -> list[Tensor]:
-        """What the libraries' `lru_cache`s hold. The same arguments give the same tensor again."""
-        waiting = [part for each in self._caches for part in get_referents(each)]
-        tensors, seen = [], set()
-        while waiting:
-            value = waiting.pop()
-            if isinstance(value, Tensor):
-                tensors.append(value)
-            elif id(value) not in seen and not callable(value) and not isinstance(value, _CODE):
-                seen.add(id(value))
-                waiting += get_referents(value)
-        return tensors
+    def note_value(self, value: Any) -> None:
+        """Guard an array, or the like, by its contents."""
+        if (origin := self.origin_of(value)) and (id(value), "") not in self.probes:
+            self.probes[id(value), ""] = Probe.of(value, origin)
 
-    def _entry(self, place: Item | Attribute, origin: Origin, before: Any = ...) -> Any:
-        """What `place` held when it was first seen."""
-        key = id(place.owner), place.key
-        if key not in self.entries:
-            self.entries[key] = Entry(place, place.get() if before is ... else before, origin)
-        return self.entries[key].value
+    def attribute(self, owner: Any, name: str) -> Any:
+        """Read an attribute that is stored outside `__dict__`, and guard it if `owner` is old."""
+        place, origin, key = Attribute(owner, name), self.origin_of(owner), (id(owner), name)
+        value = place.get()
+        if origin and key not in self.entries and key not in self.probes:
+            if value is place.get():
+                self.entries[key] = Entry(place, value, origin.then(name))
+                self.mark(value, origin.then(name))
+            elif _is_plain_data(value):  # it is made anew at each look, as a shape is
+                self.probes[key] = Probe(place.get, value, origin.then(name))
+        return value
 
-    def _parts(self, value: Any, reader: Reader, origin: Origin | None) -> Iterator[Any]:
-        kind = type(value)
-        if kind is self._only_function:
-            yield value.function, origin
-        elif issubclass(kind, Tensor):
-            assert origin
-            yield from self._of_tensor(value, reader, origin)
-        elif issubclass(kind, _CONTAINERS):
-            yield from self._of_container(value, reader, origin)
-            if not is_library(_module_of(kind)):
-                yield from self._of_object(value, reader, origin)
-        elif issubclass(kind, type):
-            yield from self._of_class(value, reader)
-        elif issubclass(kind, ModuleType):
-            yield from self._of_module(value, reader)
-        elif kind is FunctionType:
-            yield from self._of_function(value, reader, origin)
-        elif issubclass(kind, weakref.ref):
-            yield value(), origin
-        elif issubclass(kind, _WRAPPERS):
-            yield from ((part, origin) for part in get_referents(value) if not _is_own(part, value))
-        elif origin and issubclass(kind, (np.ndarray, bytearray, ContextVar)):
-            self.probes.setdefault((id(value), ""), Probe.of(value, origin))
-        elif origin and _module_of(kind).startswith(("numpy.random", "random")):
-            self.random_sources.append(Probe.of(value, origin))
-        elif origin and issubclass(kind, Iterator) and not reader.is_library:
-            raise Unrecordable(
-                f"It can advance the iterator `{origin.name}`.",
-                "Take the next item outside the function, and pass it in.",
-                origin.line,
-            )
-        else:
-            yield from self._of_object(value, reader, origin)
-
-    def _of_tensor(self, tensor: Tensor, reader: Reader, origin: Origin) -> Iterator[Any]:
-        if id(tensor) not in self.weights:
-            self.weights[id(tensor)] = Weight(tensor, origin)
-            if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
-                self._entry(Attribute(tensor, "grad"), origin.then("grad", reader))
-            for name in HOOK_ATTRIBUTES:
-                yield getattr(tensor, name), origin.then(name, reader)
-        if not reader.is_library and vars(tensor):
-            yield from self._of_namespace(tensor, vars(tensor), reader, origin)
-
-    def _of_container(self, container: Any, reader: Reader, origin: Origin | None) -> Iterator[Any]:
-        if len(container) > _MOST_ITEMS and origin:
-            raise Unrecordable(
-                f"It reads `{origin.name}`, whose {len(container):,} items are too many to check "
-                "at each call.",
-                "Take what it needs outside the function, and pass that in.",
-                origin.line,
-            )
-        is_dict = isinstance(container, dict)
-        if origin is None:
-            yield from ((item, None) for item in (dict.values(container) if is_dict else container))
-            return
-        if id(container) not in self.contents:
-            self.contents[id(container)] = Contents(container, origin)
-        contents = self.contents[id(container)]
-        if is_dict:
-            self.readers_of.setdefault(id(container), []).append(reader)
-            yield from ((key, origin) for key in contents.keys if type(key) is not str)
-        for key, item in zip(contents.keys, contents.items, strict=True):
-            if not is_plain(type(item)):
-                yield item, origin.at(key, reader)
-
-    def _of_class(self, kind: type, reader: Reader) -> Iterator[Any]:
-        if (kind, reader) in self._classes:
-            return
-        self._classes.add((kind, reader))
-        for name in _settings_of(kind).keys() & reader.names:
-            base = _settings_of(kind)[name]
-            self._entry(Attribute(base, name), Origin(f"{base.__name__}.{name}", None))
-        for base in _users_classes(kind):
-            for name, value in vars(base).items():
-                is_special = name.startswith("__") and type(value) is FunctionType
-                if name in reader.names or is_special or _is_open(reader, name):
-                    origin = Origin(kind.__name__, None).then(name, reader)
-                    if getattr(kind, name, None) is value:
-                        self._entry(Attribute(kind, name), origin)
-                    yield value, origin
-
-    def _of_module(self, module: ModuleType, reader: Reader) -> Iterator[Any]:
-        if reader.is_library:
-            return
-        names, origin = vars(module), Origin(module.__name__, None)
-        for name in names.keys() & reader.names:
-            if not is_library(module.__name__):
-                self._entry(Item(names, name), origin.then(name, reader))
-            yield names[name], origin.then(name, reader)
-
-    def _of_function(self, function: FunctionType, reader: Reader, origin: Any) -> Iterator[Any]:
-        if origin is None or id(function) in self._opened:
-            return  # when it runs, its frame shows what it holds
-        self._opened.add(id(function))
-        code, module = function.__code__, str(function.__globals__.get("__name__"))
-        own = ANYONE if is_library(module) else reader_of(code, module)
-        places = [Attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
-        for name, place in zip(code.co_freevars, places, strict=True):
-            found = Origin(name, own.line_of(name) or origin.line)
-            if not own.is_library:
-                self._entry(place, found)
-            # Its own code will decide what is read of them. For now they are only marked as old.
-            self.follow(place.get(), ANYONE, found)
-        if not own.is_library:
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                found = origin.then(name, reader)
-                self.follow(self._entry(Attribute(function, name), found), ANYONE, found)
-            if vars(function):
-                yield vars(function), origin
-
-    def _of_object(self, value: Any, reader: Reader, origin: Origin | None) -> Iterator[Any]:
-        kind = type(value)
-        yield from self._of_class(kind, reader)
-        if callable(value) and _module_of(kind).startswith("_cython"):
-            yield getattr(value, "__self__", None), origin
-        for name in _slots_of(kind) & reader.names:
-            item = getattr(value, name, MISSING)
-            if origin and is_plain(type(item)):  # it may be made anew at each look
-                found = origin.then(name, reader)
-                read = partial(getattr, value, name, MISSING)
-                self.probes.setdefault((id(value), name), Probe(read, item, found))
-            elif origin and item is getattr(value, name, MISSING):
-                found = origin.then(name, reader)
-                yield self._entry(Attribute(value, name), found), found
-            else:
-                yield item, None
-        if kind.__dictoffset__ or issubclass(kind, threading.local):
-            names = threading.local.__getattribute__ if issubclass(kind, threading.local) else None
-            live = (names or object.__getattribute__)(value, "__dict__")
-            yield from self._of_namespace(value, live, reader, origin)
-
-    def _of_namespace(self, owner: Any, live: Any, reader: Reader, origin: Any) -> Iterator[Any]:
-        if origin is None:
-            names = live if reader.reads_any_attribute else live.keys() & reader.names
-            yield from ((live[name], None) for name in names if name != "_last_op")
-            return
+    def namespace(self, live: dict[Any, Any], origin: Origin, has_items: bool = False) -> Namespace:
         if id(live) not in self.namespaces:
-            self.namespaces[id(live)] = Namespace(live, dict(live), origin, bookkeeping_of(owner))
-            self._entry(Attribute(owner, "__class__"), origin.then("__class__", reader))
-        space = self.namespaces[id(live)]
-        space.readers.append(reader)
-        before = space.before
-        if reader.reads_any_attribute and reader.is_library and reader is not EVERYONE:
-            self.follow(owner, EVERYONE)  # once, for all such functions
-        is_open = reader.reads_any_attribute and (reader is EVERYONE or not reader.is_library)
-        for name in before if is_open else before.keys() & reader.names:
-            if name not in space.skipped:
-                found = origin.then(name, reader)
-                yield self._entry(Item(live, name), found, before[name]), found
+            self.namespaces[id(live)] = Namespace(live, origin, has_items)
+        return self.namespaces[id(live)]
+
+    def read(self, space: Namespace, key: Any) -> Any:
+        """What a namespace holds under `key` now. What it held before the call is old."""
+        space.names.add(key)
+        before = space.before.get(key, MISSING)
+        if id(before) not in self.old and not is_plain(type(before)):
+            self.mark(before, space.origin_of(key))
+        return dict.get(space.live, key, MISSING)
+
+    def globals_of(self, live: dict[str, Any], name: str = "") -> Namespace:
+        self.of_globals.add(id(live))
+        return self.namespace(live, Origin(name))
+
+    def attributes_of(self, owner: Any) -> Namespace | None:
+        """The namespace of an old object, if it has one."""
+        live, origin = dict_of(owner), self.origin_of(owner)
+        if live is None or origin is None:
+            return None
+        if id(live) not in self.namespaces:
+            if origin.line and str(type(owner).__module__).startswith(("torch", "tensordict")):
+                origin = origin._replace(line=origin.line._replace(callee=f"`{origin.name}`"))
+            self.namespace(live, origin).skipped = bookkeeping_of(owner)
+            self.attribute(owner, "__class__")
+        return self.namespaces[id(live)]
+
+    def classes_of(self, kind: type) -> list[Namespace]:
+        """Guard a class with its bases, so that a method that is added or replaced is noticed."""
+        if kind not in self._classes:
+            self._classes[kind] = spaces = []
+            for base in (each for each in kind.__mro__ if not each.__flags__ & _IMMUTABLE_TYPE):
+                (live,) = get_referents(vars(base))
+                if id(live) not in self.of_code:
+                    self.of_code[id(live)] = space = self.namespace(live, Origin(base.__name__))
+                    space.skipped, by_library = bookkeeping_of(base), is_library_class(base)
+                    for name, value in live.items():
+                        # Python calls special methods without anybody naming them.
+                        if is_users_function(value) or not (by_library or name[:2] == "__"):
+                            self.mark(value, space.origin_of(name))
+                spaces.append(self.of_code[id(live)])
+        return self._classes[kind]
+
+    def items_of(self, container: Any) -> list[tuple[Any, Any]]:
+        """Each key or position, with its item. An old container is guarded whole."""
+        base: Any = next(each for each in CONTAINERS if isinstance(container, each))
+        origin = self.origin_of(container)
+        if origin and base.__len__(container) > _MOST_ITEMS:
+            cause = (
+                f"It reads `{origin.name}`, whose {len(container):,} items are too many to check."
+            )
+            raise Obstacle(cause, "Take what it needs outside the function, and pass that in.")
+        if base is dict:
+            if origin and not (space := self.namespace(container, origin, True)).is_whole:
+                space.is_whole = True
+                for key, item in space.before.items():
+                    self.mark(key, origin)
+                    if not is_plain(type(item)) and id(item) not in self.old:
+                        self.mark(item, space.origin_of(key))
+            return list(dict.items(container))
+        if origin and base not in (tuple, frozenset) and id(container) not in self.contents:
+            self.contents[id(container)] = contents = Contents(container, base, origin)
+            for position, item in enumerate(contents.items):
+                if not is_plain(type(item)) and id(item) not in self.old:
+                    self.mark(item, origin.at(position))
+        return list(enumerate(base.__iter__(container)))
 
 
-def _is_open(reader: Reader, name: str) -> bool:
-    return reader.reads_any_attribute and not name.startswith(("__", "_abc_"))
+def _is_plain_data(value: Any) -> bool:
+    items = value if type(value) is tuple else [value]
+    return all(is_plain(type(item)) for item in items)
 
 
-def _is_own(part: Any, wrapper: Any) -> bool:
-    """A wrapper's type and its attributes are no part of what it wraps."""
-    return part is type(wrapper) or part is getattr(wrapper, "__dict__", None)
+def dict_of(owner: Any) -> dict[str, Any] | None:
+    if isinstance(owner, threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")
+    return object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
 
 
-def _is_a_setting(name: str, value: Any) -> bool:
-    """Whether a library's global is one that users change: a flag, a mode, or a table of hooks."""
-    if isinstance(value, _CONTAINERS):
-        return "hook" in name
-    if value is None or isinstance(value, (bool, ContextVar, threading.local)):
-        return True
-    is_theirs = _module_of(type(value)).startswith(("torchrl", "tensordict", "rlnb"))
-    return is_theirs and not isinstance(value, _CODE)
+@cached_by_type
+def is_wrapper(kind: type) -> bool:
+    is_captured = kind.__module__ == "rlnb.recording.capture"
+    return is_captured or issubclass(kind, (*_WRAPPERS, weakref.ref))
 
 
-def _module_of(kind: type) -> str:
+def held_by(value: Any) -> Iterator[Any]:
+    """What a wrapper, such as a bound method or a partial, holds."""
+    if not is_wrapper(type(value)):
+        return
+    if isinstance(value, weakref.ref):
+        yield weakref.ref.__call__(value)
+    elif not isinstance(value, _WRAPPERS):
+        yield value.function  # a captured function's tapes are not its state
+    else:
+        own = type(value), getattr(value, "__dict__", None)
+        for part in get_referents(value):
+            if not isinstance(part, ModuleType) and not any(part is each for each in own):
+                yield part
+
+
+@cached_by_type
+def is_library_class(kind: type) -> bool:
     # The type of Cython's functions can hold a descriptor here, which is meant for its instances.
-    module = kind.__module__
-    return module if isinstance(module, str) else "_cython"
+    return isinstance(kind.__module__, str) and is_library(kind.__module__)
 
 
-@cached_by_type
-def _users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not is_library(_module_of(base))]
-
-
-@cached_by_type
-def _settings_of(kind: type) -> dict[str, type]:
-    """The flags that its library bases define, such as a distribution's `_validate_args`."""
-    return {
-        name: base
-        for base in reversed(kind.__mro__)
-        for name, value in vars(base).items()
-        if type(value) is bool and is_library(_module_of(base))
-    }
-
-
-@cached_by_type
-def _slots_of(kind: type) -> frozenset[str]:
-    """The attributes that are stored outside `__dict__`."""
-    return frozenset(
-        name
-        for base in kind.__mro__
-        for name, value in vars(base).items()
-        if isinstance(value, (MemberDescriptorType, GetSetDescriptorType)) and name[:2] != "__"
-    )
+def is_users_function(value: Any) -> bool:
+    if type(value) is FunctionType:
+        return not is_library(str(value.__globals__.get("__name__")))
+    return is_wrapper(type(value)) and any(map(is_users_function, held_by(value)))

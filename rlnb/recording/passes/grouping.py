@@ -1,77 +1,98 @@
-"""Gathering a tape's kernels into groups, each of which a compiler can take as one function."""
+"""Gathering a program's kernels into groups, each of which a compiler can take as one function."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from rlnb.recording.passes.graphs import can_trace
+from rlnb.recording.passes.graphs import nesting
 from rlnb.recording.program.handover import Handover
-from rlnb.recording.program.kernel import Step
-from rlnb.recording.program.slots import Block
+from rlnb.recording.program.kernel import Kernel
+from rlnb.recording.program.program import Program
+from rlnb.recording.program.slots import Role, View
 
 _FEWEST = 4  # kernels that are worth a compiled call
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Group:
-    steps: list[Step]
-    inputs: list[Block]  # which hold values when it starts
-    outputs: list[Block]  # whose values are needed after it
+    kernels: list[Kernel]
+    inputs: list[View]  # whole slots, flat, which hold values when it starts
+    outputs: list[View]  # those whose values are needed after it
 
 
-def grouped(program: list[Step | Handover]) -> list[Any]:
-    order = _reordered(program)
-    result: list[Any] = []
-    for position, item in enumerate(order):
-        if not isinstance(item, list) or len(item) < _FEWEST:
-            result += item if isinstance(item, list) else [item]
-            continue
-        later = {block for step in _flat(order[position + 1 :]) for block in step.reads}
-        written = {block for step in item for block in step.writes}
-        made = {view.block for step in item for view in step.made}
-        # In the order of first use, so that Inductor's cache knows the function next time.
-        blocks = dict.fromkeys(v.block for step in item for v in (*step.operands, *step.made))
-        used = written.union(*(step.reads for step in item))
-        inputs = [block for block in blocks if block in used and block not in made]
-        outputs = [b for b in blocks if b in written and (b in later or not b.is_temporary)]
-        result.append(Group(item, inputs, outputs))
-    return result
+def grouped(program: Program) -> list[Any]:
+    """The program's steps, with a Group for each run of kernels that can be compiled."""
+    dtypes = defaultdict(set)
+    for step in program.steps:
+        for view in (*step.operands, *getattr(step, "made", ())):
+            dtypes[view.slot].add(view.dtype)
+    flat = {
+        slot: View(slot, dtype, (program.slots[slot].nbytes // dtype.itemsize,), (1,), 0)
+        for slot, (dtype, *others) in dtypes.items()
+        if not others
+    }
+    needed = set(range(len(program.slots))) - program.having(Role.TEMPORARY)
+    steps: list[Any] = []
+    for run, can_compile in reversed(_reordered(program, flat)):
+        if can_compile and len(run) >= _FEWEST:
+            written = {slot for kernel in run for slot in kernel.writes}
+            used = written.union(*(kernel.reads for kernel in run))
+            given = used - {view.slot for kernel in run for view in kernel.made}
+            inputs, outputs = ([flat[s] for s in sorted(x)] for x in (given, written & needed))
+            steps.append(Group(run, inputs, outputs))
+        else:
+            steps += reversed(run)
+        needed = needed.union(*(step.reads for step in run))
+    return steps[::-1]
 
 
-def _flat(order: list[Any]) -> list[Any]:
-    return [step for item in order for step in (item if isinstance(item, list) else [item])]
-
-
-def _reordered(program: list[Step | Handover]) -> list[Any]:
-    """Lists of kernels to compile, made as long as can be by moving the other steps aside.
+def _reordered(program: Program, flat: dict[int, View]) -> list[tuple[list[Any], bool]]:
+    """Runs of kernels to compile, made as long as can be by moving the other steps aside.
 
     A random draw keeps its own kernel, so that a seed gives the same numbers, and moves ahead of
-    the group. A check moves behind it: if it fails, the whole replay is undone anyway.
+    the run. A check moves behind it: if it fails, the whole replay is undone anyway.
     """
-    order: list[Any] = []
-    group: list[Step] = []
-    checks: list[Step] = []
+    order: list[tuple[list[Any], bool]] = []
+    run: list[Kernel] = []
+    checks: list[Kernel] = []
+    state = program.having(Role.STATE)
 
     def close() -> None:
-        order.extend([group.copy(), *checks])
-        group.clear()
+        order.extend([(run.copy(), True), (checks.copy(), False)])
+        run.clear()
         checks.clear()
 
-    for step in program:
+    for step in program.steps:
         if isinstance(step, Handover) or _conflicts(step, checks):
             close()
         if isinstance(step, Handover):
-            order.append(step)
-        elif can_trace(step):
-            group.append(step)
+            order.append(([step], False))
+        elif _can_compile(step, flat, state):
+            run.append(step)
         elif step.is_check and not step.writes and not step.is_random:
             checks.append(step)
         else:
-            if _conflicts(step, group):
+            if _conflicts(step, run):
                 close()
-            order.append(step)
+            order.append(([step], False))
     return order
 
 
-def _conflicts(step: Step, earlier: list[Step]) -> bool:
-    reads, writes = step.reads, step.writes
-    return any(each.writes & (reads | writes) or each.reads & writes for each in earlier)
+def _conflicts(step: Kernel, earlier: list[Kernel]) -> bool:
+    touched = step.reads | step.writes
+    return any(each.writes & touched or each.reads & step.writes for each in earlier)
+
+
+def _can_compile(kernel: Kernel, flat: dict[int, View], state: set[int]) -> bool:
+    # A fused optimizer or RNN is as quick as it can be, and so is a foreach call on weights.
+    is_fused = "fused" in kernel.name or "_foreach" in kernel.name
+    return (
+        kernel.is_pure
+        and not ("rnn" in kernel.name or (is_fused and kernel.writes & state))
+        and not (kernel.edited and kernel.made)
+        and all(
+            view.slot in flat and nesting(view, flat[view.slot].shape[0]) is not None
+            for view in (*kernel.operands, *kernel.made)
+        )
+        and all(v.is_dense and (v.start, v.end) == (0, flat[v.slot].end) for v in kernel.made)
+    )

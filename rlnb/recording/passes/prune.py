@@ -1,80 +1,79 @@
 """Dropping the kernels that a replay can do without. Each pass leaves every bit as it was."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
 
 from rlnb.recording.program.handover import Handover
-from rlnb.recording.program.kernel import Step
-from rlnb.recording.program.slots import Block, View
+from rlnb.recording.program.kernel import Kernel
+from rlnb.recording.program.program import Program
+from rlnb.recording.program.slots import Role, View
 
-Program = list[Step | Handover]
+
+def pruned(program: Program) -> Program:
+    return with_constants_set_up(without_copies(without_unused(program)))
 
 
 def without_unused(program: Program) -> Program:
     """Drop each kernel whose result nothing reads."""
-    needed: set[Block] = set()
-    kept = []
-    for step in reversed(program):
-        is_optional = isinstance(step, Step) and step.is_pure
-        if not is_optional or any(b in needed or not b.is_temporary for b in step.writes):
+    unread, kept = program.having(Role.TEMPORARY), []
+    for step in reversed(program.steps):
+        if not (isinstance(step, Kernel) and step.is_pure and step.writes <= unread):
             kept.append(step)
-            needed |= step.reads
-    return kept[::-1]
+            unread -= step.reads
+    return replace(program, steps=tuple(reversed(kept)))
 
 
 def without_copies(program: Program) -> Program:
     """Read the original in place of a copy, if neither changes while the copy is in use."""
-    written, read = defaultdict(list), defaultdict(list)
-    for position, step in enumerate(program):
-        for block in step.writes:
-            written[block].append(position)
-        for block in step.reads:
-            read[block].append(position)
-    handovers = [(n, step) for n, step in enumerate(program) if isinstance(step, Handover)]
-    handed = {block for _, handover in handovers for block in handover.reads}
+    written, last_read, dtypes = defaultdict(list), dict[int, int](), defaultdict(set)
+    for position, step in enumerate(program.steps):
+        last_read |= dict.fromkeys(step.reads, position)
+        for slot in step.writes:
+            written[slot].append(position)
+        for view in step.operands:
+            dtypes[view.slot].add(view.dtype)
+    handovers = {n: step for n, step in enumerate(program.steps) if isinstance(step, Handover)}
+    handed = {slot for handover in handovers.values() for slot in handover.reads}
+    originals: dict[int, View] = {}
+
+    def redirect(leaf: Any) -> Any:
+        original = originals.get(leaf.slot) if type(leaf) is View else None
+        return leaf if original is None else leaf.moved(original.slot, original.start)
+
     kept = []
-    for position, step in enumerate(program):
-        if isinstance(step, Step) and step.name in ("clone", "_to_copy") and step.made:
+    for position, step in enumerate(program.steps):
+        if any(view.slot in originals for view in step.operands):
+            step = step.mapped(redirect)
+        if isinstance(step, Kernel) and step.name in ("clone", "_to_copy") and step.made:
             original, copy = step.operands[0], step.made[0]
-            changes = written[original.block]
-            if not original.block.is_temporary:  # a live call may write to it
-                changes = changes + [n for n, _ in handovers]
-            last_read = max(read[copy.block], default=position)
+            source, changes = program.slots[original.slot], written[original.slot]
+            if source.role is not Role.TEMPORARY:  # a call that runs in Python may write to it
+                changes = [*changes, *handovers]
             if (
-                _is_laid_out_alike(original, copy)
-                and written[copy.block] == [position]
-                and copy.block not in handed
-                and not any(position < n <= last_read for n in changes)
+                source.device == program.slots[copy.slot].device
+                and dtypes[copy.slot] | {copy.dtype} == {original.dtype}
+                and original.lies_like(copy)
+                and written[copy.slot] == [position]
+                and copy.slot not in handed
+                and not any(position < n <= last_read.get(copy.slot, 0) for n in changes)
             ):
-                for view in list(copy.block.views.values()):
-                    original.block.take(view, -original.start)
+                originals[copy.slot] = original
                 continue
         kept.append(step)
-    return kept
+    return replace(program, steps=tuple(kept))
 
 
-def _is_laid_out_alike(a: View, b: View) -> bool:
-    steps = zip(a.shape, a.stride, b.stride, strict=True)
-    return (
-        a.block.device == b.block.device
-        and all(view.dtype == a.dtype for view in b.block.views.values())
-        and all(size == 1 or one == other for size, one, other in steps)
-    )
-
-
-def split_off_constants(program: Program) -> tuple[list[Step], Program]:
-    """The kernels that give the same at every call, such as `ones_like`, and the rest."""
-    writers = Counter(block for step in program for block in step.writes)
-    constant: set[Block] = set()
-    once, rest = [], []
-    for step in program:
-        if (
-            isinstance(step, Step)
-            and step.is_pure
-            and all(block.is_temporary and writers[block] == 1 for block in step.writes)
-            and all(block.is_constant or block in constant for block in step.reads - step.writes)
-        ):
+def with_constants_set_up(program: Program) -> Program:
+    """Move the kernels that give the same at every call, such as `ones_like`, to the setup."""
+    writers = Counter(slot for step in program.steps for slot in step.writes)
+    written_once = {slot for slot in program.having(Role.TEMPORARY) if writers[slot] == 1}
+    constant, once, rest = program.having(Role.CONSTANT), [], []
+    for step in program.steps:
+        is_pure = isinstance(step, Kernel) and step.is_pure
+        if is_pure and step.writes <= written_once and step.reads - step.writes <= constant:
             once.append(step)
             constant |= step.writes
         else:
             rest.append(step)
-    return once, rest
+    return replace(program, setup=(*program.setup, *once), steps=tuple(rest))

@@ -1,6 +1,7 @@
 """One recorded kernel, in terms of views: what it reads, what it writes, and who called it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from types import CodeType
 from typing import Any
@@ -9,58 +10,77 @@ import torch
 
 from rlnb._internals.recording import kernel_name, parameters_of
 from rlnb.recording.obstacles import Line
-from rlnb.recording.program.slots import Block, View, leaves, views_in
+from rlnb.recording.program.slots import Ref, View, leaves, map_leaves
 
-Stack = tuple[tuple[str, CodeType], ...]  # each caller's module and code, outermost first
+Callers = tuple[tuple[str, CodeType], ...]  # each one's module and code, outermost first
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_"}
 
 
-@dataclass(eq=False)
-class Step:
+@dataclass(eq=False, frozen=True)
+class Kernel:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    line: Line | None
-    stack: Stack = ()
     grad_enabled: bool = False
+    line: Line | None = field(default=None, repr=False)
+    callers: Callers = field(default=(), repr=False)
 
-    @cached_property
+    def mapped(self, function: Callable[[Any], Any]) -> "Kernel":
+        """The same kernel, with `function` applied to each view and each Ref."""
+        parts = map_leaves((View, Ref), function, (self.args, self.kwargs, self.result))
+        return Kernel(
+            self.op, parts[0], parts[1], parts[2], self.grad_enabled, self.line, self.callers
+        )
+
+    def located(self, line: Line | None, callers: Callers) -> "Kernel":
+        return Kernel(
+            self.op, self.args, self.kwargs, self.result, self.grad_enabled, line, callers
+        )
+
+    @property
     def name(self) -> str:
         return kernel_name(self.op)
 
     @cached_property
+    def named(self) -> dict[str, Any]:
+        """Its arguments, by the names of its parameters."""
+        names = (parameter.name for parameter in parameters_of(self.op))
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    @cached_property
     def operands(self) -> list[View]:
-        return views_in((self.args, self.kwargs))
+        return leaves((self.args, self.kwargs), View)
 
     @cached_property
     def edited(self) -> list[View]:
         """The operands that it writes to."""
-        names = (parameter.name for parameter in parameters_of(self.op))
-        given = dict(zip(names, self.args, strict=False)) | self.kwargs
-        return views_in([given.get(name) for name in _written_parameters(self.op)])
+        return leaves([self.named.get(name) for name in _written_parameters(self.op)], View)
 
     @cached_property
     def made(self) -> list[View]:
         """The results that are in new memory."""
-        given = {view.block for view in self.operands}
-        return [view for view in views_in(self.result) if view.block not in given]
-
-    @property
-    def reads(self) -> set[Block]:
-        return set() if _reads_only_shapes(self.name) else {view.block for view in self.operands}
-
-    @property
-    def writes(self) -> set[Block]:
-        return {view.block for view in (*self.edited, *self.made)}
+        given = {view.slot for view in self.operands}
+        return [view for view in leaves(self.result, View) if view.slot not in given]
 
     @cached_property
+    def reads(self) -> set[int]:
+        reads_only_shapes = self.name.endswith("_like") or self.name.startswith("new_")
+        return set() if reads_only_shapes else {view.slot for view in self.operands}
+
+    @cached_property
+    def writes(self) -> set[int]:
+        return {view.slot for view in (*self.edited, *self.made)}
+
+    @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
 
-    @cached_property
+    @property
     def reads_a_value(self) -> bool:
         """Whether it gave Python a number, on which the rest of the tape may depend."""
-        return any(isinstance(leaf, (int, float, complex)) for leaf in leaves(self.result))
+        return bool(leaves(self.result, (int, float, complex)))
 
     @cached_property
     def is_check(self) -> bool:
@@ -84,14 +104,7 @@ class Step:
         """False for a view and for an empty tensor, which need memory and no kernel."""
         if torch.Tag.inplace_view in self.op.tags or self.name in _ALLOCATIONS:
             return False
-        return bool(self.writes) or self.is_check or not views_in(self.result)
-
-
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_"}
-
-
-def _reads_only_shapes(name: str) -> bool:
-    return name.endswith("_like") or name.startswith("new_")
+        return bool(self.writes) or self.is_check or not leaves(self.result, View)
 
 
 @cache

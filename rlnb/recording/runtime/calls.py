@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlnb._internals.dispatch import TorchDispatchMode
+from rlnb._internals.dispatch import DispatchMode
 from rlnb._internals.recording import (
     BINDINGS,
     kernel_name,
@@ -16,8 +16,8 @@ from rlnb._internals.recording import (
     unwrapped,
 )
 from rlnb.recording.guards.kinds import same
-from rlnb.recording.program.kernel import Step
-from rlnb.recording.program.slots import View, leaves, map_leaves, without_repeats
+from rlnb.recording.program.kernel import Kernel
+from rlnb.recording.program.slots import Ref, View, leaves, map_leaves, without_repeats
 
 aten = torch.ops.aten
 Call = Callable[[], Any]
@@ -43,19 +43,21 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "
 class Diverged(Exception):
     """A kernel gave Python another value, or another shape, than it did in the recording."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
 
 
-def bind(step: Step, tensor_of: Callable[[View], Tensor]) -> Call:
-    args, kwargs, result = map_leaves(View, tensor_of, (step.args, step.kwargs, step.result))
-    op, args = _with_tensor_for_number(step.op, args, kwargs)
-    name = step.name
+def bind(kernel: Kernel, resolve: Callable[[Any], Any]) -> Call:
+    """`resolve` gives the tensor for a view, and the object for a Ref."""
+    parts = kernel.args, kernel.kwargs, kernel.result
+    args, kwargs, result = map_leaves((View, Ref), resolve, parts)
+    op, args = _with_tensor_for_number(kernel.op, args, kwargs)
+    name = kernel.name
     if name == "_local_scalar_dense":
-        return partial(_check, step, args[0].item)
-    if step.reads_a_value and not step.made:
-        return partial(_check, step, quickest(op, args, kwargs))
-    if not step.made:
+        return partial(_check, kernel, args[0].item)
+    if kernel.reads_a_value and not kernel.made:
+        return partial(_check, kernel, quickest(op, args, kwargs))
+    if not kernel.made:
         return quickest(op, args, kwargs)
     if name in ("clone", "_to_copy"):
         return partial(result.copy_, args[0])
@@ -68,34 +70,34 @@ def bind(step: Step, tensor_of: Callable[[View], Tensor]) -> Call:
     elif op is aten.rsub.Tensor:
         op, args = aten.sub.Tensor, (args[1], args[0])
     writer = out_form(op)
-    if writer is not None and not step.is_check and not step.edited:
+    if writer is not None and not kernel.is_check and not kernel.edited:
         return quickest(writer, args, kwargs, result)
     places = [
-        (n, without_repeats(tensor_of(view)), view.shape)
-        for n, view in enumerate(leaves(step.result))
-        if any(view is made for made in step.made)
+        (n, without_repeats(resolve(view)), view.shape)
+        for n, view in enumerate(leaves(kernel.result))
+        if view in kernel.made
     ]
-    return partial(_compute_and_copy, step, quickest(op, args, kwargs), places)
+    return partial(_compute_and_copy, kernel, quickest(op, args, kwargs), places)
 
 
-def _check(step: Step, read: Call) -> None:
-    if not same(step.result, read()):
-        raise Diverged(step)
+def _check(kernel: Kernel, read: Call) -> None:
+    if not same(kernel.result, read()):
+        raise Diverged(kernel)
 
 
-def _compute_and_copy(step: Step, compute: Call, places: list[Any]) -> None:
-    set_grad_enabled(step.grad_enabled)  # an RNN keeps a workspace only if a backward may follow
+def _compute_and_copy(kernel: Kernel, compute: Call, places: list[Any]) -> None:
+    set_grad_enabled(kernel.grad_enabled)  # an RNN keeps a workspace only if a backward may follow
     results = compute()
-    results = (results,) if type(results) is Tensor else list(leaves(results))
+    results = (results,) if type(results) is Tensor else leaves(tuple(results))
     for number, place, shape in places:
         result = results[number]
         if result.shape != shape:
-            raise Diverged(step)
+            raise Diverged(kernel)
         place.copy_(result if place.shape == shape else without_repeats(result))
-    if step.reads_a_value:
-        pairs = zip(leaves(step.result), results, strict=True)
+    if kernel.reads_a_value:
+        pairs = zip(leaves(kernel.result), results, strict=True)
         if not all(type(old) is View or same(old, new) for old, new in pairs):
-            raise Diverged(step)
+            raise Diverged(kernel)
 
 
 def _with_tensor_for_number(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -103,7 +105,7 @@ def _with_tensor_for_number(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     name = kernel_name(op).removeprefix("_foreach_").rstrip("_")
     if name not in _ARITHMETIC or len(args) != 2 or kwargs or type(args[1]) not in (int, float):
         return op, args
-    tensors = list(leaves(args[0]))
+    tensors = leaves(args[0])
     kinds = {(tensor.dtype, tensor.is_cpu) for tensor in tensors if isinstance(tensor, Tensor)}
     if kinds not in ({(torch.float32, True)}, {(torch.float64, True)}):
         return op, args
@@ -149,7 +151,7 @@ class _Stop(Exception):
     pass
 
 
-class _StopAtFirstKernel(TorchDispatchMode):
+class _StopAtFirstKernel(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _Stop(op, args)
 

@@ -1,80 +1,75 @@
 """The tensors that are different ones at each call, and are copied into the tape's memory."""
 
-from collections import defaultdict
-from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 from torch import Tensor
 
 from rlnb._internals.recording import storage_id
-from rlnb.recording.program.slots import Block, Memory, View
+from rlnb._internals.tensors import foreach_copy_
+from rlnb.recording.program.program import Program
+from rlnb.recording.program.slots import View, without_repeats
+from rlnb.recording.runtime.layout import Layout
 
 
-@dataclass(eq=False)
-class Inputs:
-    views: list[View]  # the arguments' tensors, then the carried ones
-    used: list[int]  # those that the tape reads or writes
-    pinned: dict[int, int]  # those in a weight's memory, with the address at which they lay
-    weights: set[int]  # the ids of the weights' storages
-    written: set[Block]
+class Copies:
+    """Copies between the inputs that lie in `slots` and their places in the tape's memory."""
 
-    def __post_init__(self) -> None:
-        self._firsts: dict[Block, int] = {}
-        self._gaps = []  # inputs that overlapped share a block, and must lie as they did
-        for number in self.used:
-            view = self.views[number]
-            first = self._firsts.setdefault(view.block, number)
-            if first != number:
-                self._gaps.append((first, number, view.start - self.views[first].start))
+    def __init__(self, program: Program, slots: set[int], layout: Layout) -> None:
+        views = {n: view for n, view in enumerate(program.inputs) if view and view.slot in slots}
+        self.numbers = list(views)
+        self._places = [without_repeats(layout(view)) for view in views.values()]
+        self._has_expanded = any(0 in view.stride for view in views.values())
 
-    def lie_as_recorded(self, tensors: list[Tensor]) -> bool:
-        """Whether copying them in is the same as using them where they are."""
-        if not self.weights.isdisjoint(map(storage_id, map(tensors.__getitem__, self.used))):
+    def chosen(self, inputs: list[Any]) -> list[Tensor]:
+        chosen = [inputs[n] for n in self.numbers]
+        return list(map(without_repeats, chosen)) if self._has_expanded else chosen
+
+    def load(self, inputs: list[Any]) -> None:
+        foreach_copy_(self._places, self.chosen(inputs))
+
+    def store(self, inputs: list[Any]) -> None:
+        foreach_copy_(self.chosen(inputs), self._places)
+
+
+class Overlaps:
+    """A guard: working on copies of the inputs is right only if they share memory as they did."""
+
+    def __init__(self, program: Program, weights: list[Tensor], pinned: dict[int, int]) -> None:
+        """`pinned` has the address of each input that lay in the memory of one of `weights`."""
+        views: dict[int, View] = {n: view for n, view in enumerate(program.inputs) if view}
+        written = {slot for step in program.steps for slot in step.writes}
+        self._used, self._weights, self._pinned = list(views), set(map(storage_id, weights)), pinned
+        firsts = {view.slot: n for n, view in reversed(views.items())}
+        self._gaps = [  # inputs that overlapped share a slot
+            (firsts[view.slot], n, view.start - views[firsts[view.slot]].start)
+            for n, view in views.items()
+            if firsts[view.slot] != n
+        ]
+        self._extents = [
+            (n, -views[n].start, program.slots[slot].nbytes - views[n].start, slot in written)
+            for slot, n in firsts.items()
+            if not written.isdisjoint(firsts)
+        ]
+
+    def are_as_recorded(self, inputs: list[Any]) -> bool:
+        if not self._weights.isdisjoint(map(storage_id, map(inputs.__getitem__, self._used))):
             return False
-        if not (self.pinned or self._gaps or self.written):
+        if not (self._pinned or self._gaps or self._extents):
             return True
-        addresses = list(map(Tensor.data_ptr, tensors))
         return (
-            all(addresses[number] == address for number, address in self.pinned.items())
-            and all(addresses[b] - addresses[a] == gap for a, b, gap in self._gaps)
-            and not (self.written and self._overlap_a_written_one(tensors, addresses))
+            all(inputs[n].data_ptr() == address for n, address in self._pinned.items())
+            and all(inputs[b].data_ptr() - inputs[a].data_ptr() == gap for a, b, gap in self._gaps)
+            and not self._overlap_a_written_one(inputs)
         )
 
-    def _overlap_a_written_one(self, tensors: list[Tensor], addresses: list[int]) -> bool:
-        if len({storage_id(tensors[n]) for n in self._firsts.values()}) == len(self._firsts):
+    def _overlap_a_written_one(self, inputs: list[Any]) -> bool:
+        if len({storage_id(inputs[each[0]]) for each in self._extents}) == len(self._extents):
             return False
-        starts = {block: addresses[n] - self.views[n].start for block, n in self._firsts.items()}
+        spans = [
+            (inputs[n].data_ptr() + start, inputs[n].data_ptr() + end, is_written)
+            for n, start, end, is_written in self._extents
+        ]
         return any(
-            starts[a] < starts[b] + b.nbytes and starts[b] < starts[a] + a.nbytes
-            for a, b in combinations(starts, 2)
-            if a in self.written or b in self.written
+            a[0] < b[1] and b[0] < a[1] and (a[2] or b[2]) for a, b in combinations(spans, 2)
         )
-
-
-def separate(views: list[View], memory: Memory, weights: set[int]) -> dict[int, int]:
-    """Move the inputs, and all views of them, into blocks of their own. Returns those pinned."""
-    lasting = {memory.blocks.get(key) for key in weights}
-    pinned, by_block = {}, defaultdict(list)
-    for number, view in enumerate(views):
-        if view.block in lasting:
-            assert view.block.storage is not None
-            pinned[number] = view.block.storage.data_ptr() + view.start
-        else:
-            by_block[view.block].append(view)
-    for block, inputs in by_block.items():
-        for start, end in _merged([(view.start, view.end) for view in inputs]):
-            own = Block(block.device, is_input=True)
-            for view in [v for v in block.views.values() if v.block is block]:
-                if start <= view.start and view.end <= end:
-                    own.take(view, start - start % 16)  # a whole number of any dtype
-    return pinned
-
-
-def _merged(spans: list[tuple[int, int]]) -> list[list[int]]:
-    merged: list[list[int]] = []
-    for start, end in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], end)
-        else:
-            merged.append([start, end])
-    return merged

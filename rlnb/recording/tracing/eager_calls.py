@@ -1,12 +1,14 @@
-"""Steps that stay *live*: a replay calls them as they are, since they keep count in Python.
+"""Calls that stay in Python: a replay makes them between two segments of kernels.
 
-They are the `step()` of an optimizer, a scheduler or a target updater.
+They are the `step()` of an optimizer, a scheduler or a target updater, which keep count in Python,
+and a wait for a device.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from tensordict import TensorDictBase
@@ -23,37 +25,65 @@ from rlnb.recording.signature import is_plain
 _STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
 
 
-@dataclass(eq=False)
-class LiveCall:
-    method: Callable[[Any], Any]
-    owner: Any
+@dataclass
+class EagerCall:
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
     grad_enabled: bool
-    runs_user_code: bool = False
+    runs_user_code: bool = field(default=False, compare=False)
+
+    @property
+    def owner(self) -> Any:
+        return self.arguments[0] if self.arguments else None
 
     def __call__(self) -> None:
         if self.grad_enabled == torch.is_grad_enabled():
-            self.method(self.owner)
+            self.function(*self.arguments)
         else:
             with torch.set_grad_enabled(self.grad_enabled):
-                self.method(self.owner)
+                self.function(*self.arguments)
 
     def __str__(self) -> str:
         return f"{type(self.owner).__name__}.step"
 
+    def save(self) -> Callable[[], None]:
+        """A function that puts the owner, and the weights that it moves, back as they are now."""
+        containers, tensors = state_of(self.owner)
+        tensors = [without_repeats(tensor.detach()) for tensor in tensors]
+        contents = [container.copy() for container in containers]
+        values = [tensor.clone() for tensor in tensors]
 
-class LiveSteps:
-    """Decides which steps stay live. One that needs no Python is quicker on the tape."""
+        def restore() -> None:
+            for container, content in zip(containers, contents, strict=True):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(content)
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)
+
+        return restore
+
+
+class EagerCalls:
+    """Decides which calls stay in Python. One that needs no Python is quicker on the tape."""
 
     def __init__(self) -> None:
-        self._first_settings: dict[int, list[Any]] = {}
-        self._scheduled: set[int] = set()
+        # Each optimizer's settings when it was first seen, or None once they have changed.
+        self._settings: WeakKeyDictionary[Optimizer, list[Any] | None] = WeakKeyDictionary()
+        self.scheduled = 0  # how many have changed
 
-    def starting_in(self, frame: FrameType) -> LiveCall | None:
-        """The live call that `frame` is the start of, if it is one."""
-        if frame.f_code.co_name not in ("step", "wrapper"):
+    def starting_in(self, frame: FrameType, module: str) -> EagerCall | None:
+        """The eager call that `frame` is the start of, if it is one."""
+        code = frame.f_code
+        if code.co_name not in ("step", "wrapper", "synchronize"):
             return None
-        code, variables = frame.f_code, frame.f_locals
+        variables = frame.f_locals
         given = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+        if code.co_name == "synchronize":
+            function: Any = (
+                frame.f_globals.get("synchronize") if module.startswith("torch.") else None
+            )
+            is_wait = getattr(function, "__code__", None) is code
+            return EagerCall(function, tuple(given), torch.is_grad_enabled()) if is_wait else None
         given += [*variables.get("args", ()), *variables.get("kwargs", ())] if not given else []
         if not given or not isinstance(given[0], _STEPPERS):
             return None
@@ -62,24 +92,25 @@ class LiveSteps:
             return None
         if type(owner) is SoftUpdate or (isinstance(owner, Optimizer) and self._is_steady(owner)):
             return None
-        return LiveCall(method, owner, torch.is_grad_enabled())
+        return EagerCall(method, (owner,), torch.is_grad_enabled())
 
     def _is_steady(self, optimizer: Optimizer) -> bool:
         """Whether its step is a fused kernel, whose settings nobody has changed."""
         groups = optimizer.param_groups
         settings = [v for group in groups for v in group.values() if is_plain(type(v))]
-        if self._first_settings.setdefault(id(optimizer), settings) != settings:
-            self._scheduled.add(id(optimizer))
+        if self._settings.setdefault(optimizer, settings) not in (settings, None):
+            self._settings[optimizer] = None
+            self.scheduled += 1
         return (
             all(group.get("fused") and "initial_lr" not in group for group in groups)
-            and id(optimizer) not in self._scheduled
+            and self._settings[optimizer] is not None
             and is_library(type(optimizer).__module__)
             and not has_step_hooks(optimizer)
         )
 
 
 def state_of(owner: Any) -> tuple[list[Any], list[Tensor]]:
-    """The dicts and lists, and the tensors, that a live call may change."""
+    """The dicts and lists, and the tensors, that an eager call may change."""
     containers, tensors, waiting, seen = [], [], [owner], set()
     while waiting:
         value = waiting.pop()
@@ -98,20 +129,3 @@ def state_of(owner: Any) -> tuple[list[Any], list[Tensor]]:
             containers += [] if isinstance(value, tuple) else [value]
             waiting += value.values() if isinstance(value, dict) else value
     return containers, tensors
-
-
-def save_state(owner: Any) -> Callable[[], None]:
-    """A function that puts `owner`, and the weights that it moves, back as they are now."""
-    containers, tensors = state_of(owner)
-    tensors = [without_repeats(tensor.detach()) for tensor in tensors]
-    contents = [container.copy() for container in containers]
-    values = [tensor.clone() for tensor in tensors]
-
-    def restore() -> None:
-        for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(content)
-        for tensor, value in zip(tensors, values, strict=True):
-            tensor.copy_(value)
-
-    return restore

@@ -1,277 +1,311 @@
-"""Running a function once, and watching both its kernels and its Python."""
+"""Running a function once, and noting both its kernels and its Python."""
 
-import cProfile
-import gc
+import pickle
 import random
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import CodeType, FrameType
+from _multiprocessing import SemLock
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlnb._internals.recording import COMPILED_CALL, PASSES_THROUGH, kernel_name
-from rlnb.recording.guards.changes import Changes, check_storable
-from rlnb.recording.guards.kinds import Entry, Origin, Probe
-from rlnb.recording.guards.names import ANYONE, reader_of
+from rlnb._internals.recording import (
+    COMPILED_CALL,
+    PASSES_THROUGH,
+    kernel_name,
+    without_dispatch_modes,
+    without_function_modes,
+)
+from rlnb.recording.guards import allow_list
+from rlnb.recording.guards.changes import Changes
+from rlnb.recording.guards.kinds import MISSING, Entry, Origin, Probe, same
+from rlnb.recording.guards.library_code import LibraryCode, Names
 from rlnb.recording.guards.reach import Reach
-from rlnb.recording.obstacles import Line, Unrecordable, is_library
-from rlnb.recording.program.handover import Handover, RecipeWriter, needs_gradients
-from rlnb.recording.program.kernel import Stack, Step
-from rlnb.recording.program.slots import Block, Memory, View, leaves
+from rlnb.recording.guards.user_code import UserCode
+from rlnb.recording.obstacles import Line, Obstacle, is_library
+from rlnb.recording.program.handover import Handover
+from rlnb.recording.program.kernel import Kernel
+from rlnb.recording.program.slots import View
 from rlnb.recording.signature import Arguments, is_plain, layout_of
-from rlnb.recording.tape import Kernel
-from rlnb.recording.tracing.direct_reads import DirectReads, WaryRecorder, check_c_call, left_out
-from rlnb.recording.tracing.eager_calls import LiveCall, LiveSteps
+from rlnb.recording.tape import KernelTracer
+from rlnb.recording.tracing.arrays import Arrays
+from rlnb.recording.tracing.bytecode import handles_errors, reads_by_offset
+from rlnb.recording.tracing.direct_reads import DirectReads
+from rlnb.recording.tracing.eager_calls import EagerCall, EagerCalls
+from rlnb.recording.tracing.frames import line_in, listening, module_of
+from rlnb.recording.tracing.kernels import KernelLog
+from rlnb.recording.tracing.recipes import RecipeWriter, given_by, needs_gradients, snapshot
 
 aten = torch.ops.aten
-_watching = threading.local()
+_OWN_CODE = ("rlnb.recording.tracing", "rlnb.recording.tape", "rlnb.lab.profiler")
+_REFUSED = {
+    COMPILED_CALL: Obstacle(
+        "It calls code from torch.compile, whose kernels cannot be recorded.",
+        "Leave torch.compile out, and use rlnb.capture(..., compile=True).",
+    ),
+    ("torch.random", "manual_seed"): allow_list.left_out("torch.manual_seed"),
+    ("torch.random", "seed"): allow_list.left_out("torch.seed"),
+    ("logging", "_log"): allow_list.left_out("logging"),
+}
 
 
-def is_watching() -> bool:
-    return getattr(_watching, "now", False)
+class Tracer:
+    """The call always runs to its end, just as it would untraced. What it did is in `steps`."""
 
-
-class Watcher:
-    """The call always runs to its end, just as it would unwatched.
-
-    If a tape could not repeat it, `refusal` says why. Otherwise `program` holds its steps.
-    """
-
-    def __init__(self, function: Any, arguments: Arguments, live: LiveSteps, wrapper: type) -> None:
-        self.function, self.arguments, self._live_steps = function, arguments, live
-        self.refusal: Unrecordable | None = None
-        self.program: list[Step | Handover] = []
-        self.memory, self.reach = Memory(), Reach(wrapper)
-        self.changes = Changes(self.reach)
-        self.argument_views: list[View] = []
-        self.kernels_seen = 0
-        self._recipes = RecipeWriter(arguments, self.memory, self.reach.old)
-        self._stored: dict[Entry, Any] = {}  # as of the last handover
-        self._ever_stored: set[Entry] = set()
-        self._shared_with_numpy: list[tuple[Tensor, Tensor, Line | None]] = []
+    def __init__(self, arguments: Arguments, eager_calls: EagerCalls, reach: Reach) -> None:
+        self.arguments, self._eager_calls, self.reach = arguments, eager_calls, reach
+        self.steps: list[Kernel | Handover] = []
+        self.obstacles: list[Obstacle] = []
+        self.errors: list[Obstacle] = []  # of the tracer itself, which may follow from an obstacle
+        self.catches_errors = False
+        self.locks: dict[Any, None] = {}  # between processes, which a replay must hold too
+        self.stored: dict[Entry, Any] = {}  # each place that the call changes, as last handed over
+        self.log, self.changes, self.library = KernelLog(), Changes(reach), LibraryCode(reach)
+        self._arrays = Arrays(arguments, self.log)
+        self._user = UserCode(reach, self._line, self._arrays)
+        self._reads = DirectReads(lambda *what: self._attempt(self._note_read, *what))
+        self._kernels: list[tuple[Any, ...]] = []  # which have run, and are not yet in `steps`
         self._frames: list[FrameType] = []
+        self._names: dict[FrameType, Names] = {}  # of the libraries' frames
         self._ignored: FrameType | None = None  # until it returns
-        self._live: LiveCall | None = None
-        self._is_busy = False  # with work of its own, which must not be recorded
-        # A signal handler or a finalizer may start anywhere, and is no part of the function.
+        self._call: EagerCall | None = None  # which that frame belongs to
+        self._with_reads_on: list[FrameType] = []
+        # A signal handler may start anywhere, and is no part of the function.
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         self._strangers = {getattr(handler, "__code__", None) for handler in handlers}
 
-    def run(self) -> Any:
-        layouts = list(map(layout_of, self.arguments.tensors))
-        self._attempt(self._begin)
-        with self._hooks():
-            result = self.function(*self.arguments.args, **self.arguments.kwargs)
-        self._attempt(self._end, result, layouts)
+    def run(self, function: Any) -> Any:
+        arguments = self.arguments
+        before = [*map(layout_of, arguments.tensors)], [*map(snapshot, arguments.containers)]
+        self._attempt(self._begin, function)
+        try:
+            with self._reads, _WaryTracer(self._kernels), listening(self._on_event, self._on_step):
+                result = function(*arguments.args, **arguments.kwargs)
+                if sys.getprofile() != self._on_event or not hasattr(sys.gettrace(), "__code__"):
+                    self._refuse(
+                        Obstacle("It starts a profiler or a debugger.", "Do that outside.")
+                    )
+                self._ignored = sys._getframe()  # noqa: SLF001
+                self._attempt(self._user.check_origins, set(map(id, arguments.containers)))
+        finally:
+            self._frames.clear()  # a frame holds every caller's variables
+            self._names.clear()
+            self._ignored = self._call = None
+        self._attempt(self._end, result, *before)
         return result
 
-    def memory_of_results(self) -> dict[Block, torch.UntypedStorage]:
-        """The memory that the call allocated for the tensors that it returned."""
-        results = {self.memory.view_of(t).block: t for t in self._recipes.tensors()}
-        return {b: tensor.untyped_storage() for b, tensor in results.items() if b.is_temporary}
-
-    @contextmanager
-    def _hooks(self) -> Iterator[None]:
-        profiler = sys.getprofile()
-        with ExitStack() as stack:
-            if gc.isenabled():
-                stack.callback(gc.enable)
-                gc.disable()
-            stack.enter_context(mock.patch.object(_watching, "now", True, create=True))
-            # Or the mode below would turn attention layers away from the kernel that they use.
-            stack.enter_context(mock.patch("torch.overrides.has_torch_function", lambda _: False))
-            note_edits = partial(self._attempt, self.reach.note_edit_count)
-            stack.enter_context(DirectReads(partial(self._attempt, self._note_read), note_edits))
-            refuse = partial(self._attempt, _raise)
-            stack.enter_context(WaryRecorder(partial(self._attempt, self._note_kernel), refuse))
-            stack.callback(self._frames.clear)  # a frame holds every caller's variables
-            try:
-                sys.setprofile(self._on_event)
-                yield
-                if sys.getprofile() != self._on_event:
-                    self.refusal = Unrecordable("It sets a profiler.", "Profile from outside it.")
-            finally:
-                sys.setprofile(None if isinstance(profiler, cProfile.Profile) else profiler)
-                self._ignored = None
-                if isinstance(profiler, cProfile.Profile):
-                    profiler.enable()
-
-    def _attempt(self, action: Callable[..., None], *args: Any) -> None:
-        """Whatever goes wrong in the watching must not disturb the call."""
-        if self.refusal or self._is_busy or self._live:
+    def _attempt(self, action: Callable[..., Any], *args: Any) -> None:
+        """Whatever goes wrong in the tracing must not disturb the call."""
+        if self._call:
             return
-        self._is_busy = True
         try:
-            action(*args)
-        except Unrecordable as refusal:
-            self.refusal = Unrecordable(refusal.cause, refusal.cure, refusal.line or self._line())
+            with without_function_modes(), without_dispatch_modes():
+                action(*args)
+        except Obstacle as obstacle:
+            self._refuse(obstacle)
         except Exception as error:
             cause = f"rlnb could not follow it ({type(error).__name__}: {error})."
-            self.refusal = Unrecordable(cause, "Move that line out of it.", self._line())
-        finally:
-            self._is_busy = False
+            self.errors.append(Obstacle(cause, "Move that line out of it.", self._line()))
 
-    def _begin(self) -> None:
+    def _refuse(self, obstacle: Obstacle) -> None:
+        self.obstacles.append(
+            Obstacle(obstacle.cause, obstacle.cure, obstacle.line or self._line())
+        )
+
+    def _line(self) -> Line | None:
+        return line_in(self._frames)
+
+    def _begin(self, function: Any) -> None:
+        for read, name in ((np.random.get_state, "numpy.random"), (random.getstate, "random")):
+            state = lambda read=read: pickle.dumps(read())  # noqa: E731
+            self.reach.random_sources.append(Probe(state, state(), Origin(name)))
+        self.reach.classes_of(Tensor)
+        self.library.start_from(function, Origin(getattr(function, "__name__", "self")))
+        for each in self.arguments.objects:
+            self.library.start_from(each, Origin(f"<{type(each).__name__}>"))
+        if isinstance(function, allow_list.C_FUNCTIONS):
+            allow_list.check_c_function(function, by_library=False)
         if any(map(needs_gradients, self.arguments.tensors)):
-            raise Unrecordable(
+            raise Obstacle(
                 "An argument needs gradients, and a replay builds no autograd graph.",
                 "Detach it: collect data under torch.no_grad().",
             )
-        self.argument_views = list(map(self.memory.view_of, self.arguments.tensors))
-        for read, name in ((np.random.get_state, "numpy.random"), (random.getstate, "random")):
-            self.reach.random_sources.append(Probe.of_state(read, Origin(name, None)))
-        name = getattr(self.function, "__name__", type(self.function).__name__)
-        self.reach.follow(self.function, ANYONE, Origin(name, None))
-        for each in self.arguments.objects:
-            self.reach.follow(each, ANYONE, Origin(f"<{type(each).__name__}>", None))
 
-    def _end(self, result: Any, layouts: list[Any]) -> None:
+    def _end(self, result: Any, layouts: list[Any], snapshots: list[Any]) -> None:
+        for tensor, line in (*self._arrays.read_by_numpy(), *self._arrays.shared):
+            self._check_values(tensor, line)
+        self._hand_over(None, result, snapshots)
         if layouts != list(map(layout_of, self.arguments.tensors)):
-            raise Unrecordable("It reshapes an argument in place.", "Make a view of it instead.")
-        for tensor, copy, line in self._shared_with_numpy:
-            if not torch.equal(tensor, copy):
-                cause = "It changes memory that a tensor shares with a NumPy array."
-                raise Unrecordable(cause, "Do that work with tensors alone.", line)
-        handover = self._hand_over(None)
-        handover.recipes = [*self._recipes.edits(), self._recipes.result(result)]
-        self.facts, self.carried = self.changes.facts(self._ever_stored)
+            raise Obstacle("It reshapes an argument in place.", "Make a view of it instead.")
+        self._arrays.check(self.steps, [value for value, _ in self.reach.old.values()])
 
-    def _hand_over(self, live: LiveCall | None) -> Handover:
-        self._recipes.forget()
-        self._stored = self.changes.now()
-        self._ever_stored |= self._stored.keys()
-        for entry, value in self._stored.items():
-            check_storable(entry, value, is_final=live is None)
-        stores = {entry: self._recipes.recipe(entry.place.get()) for entry in self._ever_stored}
-        self.program.append(handover := Handover(stores, live))
-        return handover
+    def _hand_over(self, call: EagerCall | None, result: Any = None, snapshots: Any = ()) -> None:
+        log, old = self.log, self.reach.old
+        writer = RecipeWriter(given_by(self.arguments), log, old)
+        written = set[int]()
+        for step in self.steps:
+            written = set() if isinstance(step, Handover) else written | step.writes
+        stores, lent = [], []
+        for entry in {**self.stored, **self.changes.now()}:
+            value, last = entry.place.get(), self.stored.get(entry, entry.value)
+            self.stored[entry] = value
+            try:
+                self.changes.check_storable(entry, value, is_final=call is None)
+                is_fixed = is_plain(type(value)) or value is MISSING or id(value) in old
+                view = log.view_of(value) if type(value) is Tensor and not is_fixed else None
+                if not (same(last, value) and (is_fixed or (view and view.slot not in written))):
+                    stores.append((log.ref(entry.place), writer.write(value)))
+                lent += [(log.ref(entry.place), view)] if view and call else []
+            except Obstacle as obstacle:
+                self._refuse(Obstacle(obstacle.cause, obstacle.cure, entry.origin.line))
+        for container, before in zip(self.arguments.containers, snapshots, strict=False):
+            writer.write_edit(container, before)
+        writer.is_result = True
+        position = None if result is None else writer.write(result)
+        calls = (log.ref(call),) if call else ()
+        self.steps.append(Handover((*writer.recipes,), (*stores,), calls, (*lent,), position))
 
     # What the kernels do.
 
-    def _note_kernel(self, kernel: Kernel) -> None:
-        op, args, kwargs, result = kernel
-        if op.namespace == "profiler":
-            return
-        self.kernels_seen += 1
-        if kernel_name(op) == "lift_fresh":  # a tensor made from Python's numbers
-            copy = self.memory.view_of(result, is_new=True), self.memory.constant(result)
-            self._add(aten.copy_.default, copy, {}, copy[0])
-            return
-        for leaf in leaves((args, kwargs, result)):
-            if not (isinstance(leaf, (Tensor, torch.Generator)) or is_plain(type(leaf))):
-                cause = f"It gives {op} a {type(leaf).__name__}, which a tape cannot hold."
-                raise Unrecordable(cause, "Move that call out of the function.")
-        args, kwargs = self.memory.describe((args, kwargs))
-        self._add(op, args, kwargs, self.memory.describe(result, is_new=True))
+    def _note_kernel(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if isinstance(result, Exception):
+            raise Obstacle(f"It catches an error of {op}.", "Avoid the error.")
+        if kernel_name(op) == "lift_fresh":  # a tensor made from Python's data
+            if not self._arrays.is_an_input(result, self._line()):
+                view = self.log.view_of(result, is_new=True)
+                self._add(Kernel(aten.clone.default, (self.log.constant(result),), {}, view))
+        elif op.namespace != "profiler" and (kernel := self.log.kernel(op, args, kwargs, result)):
+            self._add(kernel)
 
-    def _note_read(self, tensor: Tensor) -> None:
-        with torch.no_grad():
-            pair = self.memory.view_of(tensor), self.memory.constant(tensor)
-        self._add(aten.equal.default, pair, {}, True)
+    def _add(self, kernel: Kernel, line: Line | None = None) -> None:
+        callers = tuple((module_of(frame), frame.f_code) for frame in self._frames)
+        self.steps.append(kernel.located(line or self._line(), callers))
 
-    def _add(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        step = Step(op, args, kwargs, result, None, (), torch.is_grad_enabled())
-        if step.does_work:
-            step.line, step.stack = self._line(), self._stack()
-            self.program.append(step)
+    def _note_read(self, what: str, tensor: Tensor) -> None:
+        if what == "gradient":
+            self.reach.note_gradient(tensor)
+        elif what == "edit count":
+            self.reach.note_edit_count(tensor)
+        else:
+            self._check_values(tensor)
+            if what == "memory":
+                self._arrays.shares(tensor, self._line())
 
-    def _line(self) -> Line | None:
-        """The innermost line of the user's that is running."""
-        frames = (f for f in reversed(self._frames) if not is_library(_module_of(f)))
-        return next((Line(f.f_code.co_filename, f.f_lineno) for f in frames), None)
+    def _check_values(self, tensor: Tensor, line: Line | None = None) -> None:
+        pair: tuple[View, ...] = self.log.view_of(tensor), self.log.constant(tensor)
+        self._add(Kernel(aten.equal.default, pair, {}, True), line)
 
-    def _stack(self) -> Stack:
-        return tuple((_module_of(frame), frame.f_code) for frame in self._frames)
-
-    # What the Python does.
+    # What the Python does. These run as hooks, during which Python calls no hook.
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
+        if self._kernels:
+            self._attempt(self._note_kernel, *self._kernels.pop())
         if self._ignored is not None:
             if frame is self._ignored and event == "return":
-                self._ignored, live, self._live = None, self._live, None
-                if live:
-                    self._attempt(self._after_live_call, live, value)
-            elif self._live and event == "call" and not is_library(_module_of(frame)):
-                self._live.runs_user_code = True
+                self._ignored, call, self._call = None, self._call, None
+                if call:
+                    self._attempt(self._after_eager_call, call, value)
+            elif self._call and event == "call" and not is_library(module_of(frame)):
+                self._call.runs_user_code = True
         elif event == "call":
-            self._attempt(self._on_call, frame)
+            self._on_call(frame, module_of(frame))
         elif self._frames and frame is self._frames[-1]:
             if event == "return":
                 self._attempt(self._on_return, frame, value)
             elif event == "c_call":
                 self._attempt(self._on_c_call, frame, value)
 
-    def _on_call(self, frame: FrameType) -> None:
-        module, code = _module_of(frame), frame.f_code
-        if code in self._strangers or code.co_name == "__del__" or _is_the_watchers(module, code):
-            self._ignored = frame
-            return
-        if (module, code.co_name) == COMPILED_CALL:
-            raise Unrecordable(
-                "It calls code from torch.compile, whose kernels cannot be recorded.",
-                "Leave torch.compile out, and use rlnb.capture(..., compile=True).",
-            )
-        if module == "torch.random" and code.co_name in ("manual_seed", "seed"):
-            raise left_out(f"torch.{code.co_name}")
-        if module.startswith((*PASSES_THROUGH, "rlnb.recording")):
-            return
-        live = self._live_steps.starting_in(frame)
-        if live is None or isinstance(live.owner, torch.optim.Optimizer):  # for its hooks
-            self._follow(frame)
-        if live:
-            self._hand_over(live)
-            self._live, self._ignored = live, frame
-        else:
-            self._frames.append(frame)
+    def _on_step(self, frame: FrameType, event: str, value: Any) -> Any:
+        is_traced = event == "opcode" and self._ignored is None
+        if is_traced and frame.f_lasti in reads_by_offset(frame.f_code):
+            self._attempt(self._user.run_instruction, frame)
+        return self._on_step
 
-    def _follow(self, frame: FrameType) -> None:
-        module = _module_of(frame)
-        reader = reader_of(frame.f_code, module)
-        self.reach.follow_all(frame.f_locals.values(), reader)
-        if module.partition(".")[0] not in sys.stdlib_module_names:
-            self.reach.follow_globals(frame.f_globals, reader)
+    def _on_call(self, frame: FrameType, module: str) -> None:
+        code = frame.f_code
+        if code.co_name == "__torch_function__" and module.startswith(_OWN_CODE):
+            return  # it calls on, to `backward` among others
+        if module.startswith(_OWN_CODE) or code in self._strangers or code.co_name == "__del__":
+            self._ignored = frame
+        elif refusal := _REFUSED.get((module, code.co_name)):
+            self._refuse(refusal)
+            self._ignored = frame
+        elif not module.startswith((*PASSES_THROUGH, "rlnb.recording")):
+            self._attempt(self._enter, frame, module)
+
+    def _enter(self, frame: FrameType, module: str) -> None:
+        code, caller = frame.f_code, self._frames[-1] if self._frames else None
+        if call := self._eager_calls.starting_in(frame, module):
+            self.reach.classes_of(type(call.owner))
+            if isinstance(call.owner, torch.optim.Optimizer) and is_library(module):
+                self.library.enter(frame, module)  # for its hooks
+            self._ignored = frame
+            self._hand_over(call)
+            self._call = call
+        elif not is_library(module):
+            self._frames.append(frame)
+            if self._reads.is_off:  # as in a hook of the backward pass
+                self._reads.__enter__().is_off = False
+                self._with_reads_on.append(frame)
+            self.catches_errors |= handles_errors(code)
+            self._arrays.passes(frame.f_locals.values())
+            self._user.enter(frame)
+        else:
+            if caller not in self._names and module.partition(".")[0] in sys.stdlib_module_names:
+                self._ignored = frame
+                allow_list.check_standard_module(module, code.co_name)
+                self._ignored = None
+                self.catches_errors |= type(frame.f_locals.get("self")).__name__ == "suppress"
+            self._frames.append(frame)
+            self._names[frame] = self.library.names_of(frame)
+            self.library.enter(frame, module)
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
-        if not is_library(_module_of(frame)):
-            self._follow(frame)  # its variables may have come to hold more since it started
         self._frames.pop()
-        if self._frames:
-            caller = self._frames[-1]
-            self.reach.follow(value, reader_of(caller.f_code, _module_of(caller)))
+        if self._with_reads_on[-1:] == [frame]:
+            self._with_reads_on.pop()
+            self._reads.__exit__(None, None, None)
+            self._reads.is_off = True
+        if self._names.pop(frame, None) is None:
+            self._arrays.passes([value])
+        if self._frames and not is_plain(type(value)):
+            if names := self._names.get(self._frames[-1]):
+                self.library.follow([value], names)
+            else:
+                self._user.receive(self._frames[-1], value)
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
-        owner = getattr(function, "__self__", None)
-        if isinstance(owner, Tensor) and function.__name__ in ("tolist", "numpy"):
-            self._note_read(owner)
-            if function.__name__ == "numpy":
-                self._shared_with_numpy.append((owner, owner.clone(), self._line()))
+        owner, name = getattr(function, "__self__", None), function.__name__
+        if isinstance(owner, Tensor) and name in ("tolist", "numpy") and self._reads.is_off:
+            self._note_read("memory" if name == "numpy" else "values", owner)
+        if isinstance(owner, SemLock) and owner.maxvalue == 1 and frame in self._names:
+            self.locks[owner] = None
         else:
-            check_c_call(function, by_library=is_library(_module_of(frame)))
+            # The user reads and sets torch's switches through thin wrappers.
+            is_thin = len(self._frames) > 1 and self._frames[-2] not in self._names
+            is_thin = is_thin and module_of(frame).startswith("torch.backends")
+            allow_list.check_c_function(function, frame in self._names and not is_thin)
 
-    def _after_live_call(self, call: LiveCall, result: Any) -> None:
+    def _after_eager_call(self, call: EagerCall, result: Any) -> None:
         if result is not None:
-            raise Unrecordable(f"{call} returns a value.", "Call it outside the function.")
-        self.changes.after_live_call(call, self._stored)
+            raise Obstacle(f"{call} returns a value.", "Call it outside the function.")
+        self.changes.after_eager_call(call, self.stored)
 
 
-def _raise(refusal: Unrecordable) -> None:
-    raise refusal
+class _WaryTracer(KernelTracer):
+    """Lists a kernel that raises too. The function may catch that, on this batch alone."""
 
+    def __init__(self, kernels: list[tuple[Any, ...]]) -> None:
+        super().__init__(lambda *kernel: kernels.append(kernel))
 
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _is_the_watchers(module: str, code: CodeType) -> bool:
-    is_a_hook = code.co_name in ("__torch_dispatch__", "_attempt")
-    return (
-        module.startswith("rlnb.recording") if is_a_hook else module.startswith("rlnb.lab.profiler")
-    )
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        except Exception as error:
+            if not op.is_view:  # which fails by the shapes alone
+                self.note(op, args, kwargs, error)
+            raise

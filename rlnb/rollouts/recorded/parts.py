@@ -1,96 +1,103 @@
-"""One part of a step, whose results stay in the same memory whichever branch it takes.
+"""One part of a step, as a function that reads and writes the same memory at every call.
 
-TorchRL's own modules have branches. Exploration noise, for one, is clipped only if it left the
-bounds. A recording holds for one branch, so a part keeps a few.
+It has no arguments and no result, so a replay copies nothing in or out and makes no object.
 """
 
 from collections.abc import Callable
+from math import nan
 from typing import Any
 
 from torch import Tensor
 from torchrl.collectors import BaseCollector
 
 from rlnb._internals.containers import entries_of, new_like
-from rlnb.recording import Recorded, record
+from rlnb._internals.tensors import edit_count, foreach_copy_
+from rlnb.recording.cache import Cache
 from rlnb.rollouts.recorded.memory import data_obstacles, is_like, leaves
 
-MOST_BRANCHES = 3
+Function = Callable[..., tuple[Any, ...]]  # from TensorDicts to TensorDicts
 
 
 class Unwatched:
     """Something of rlnb's that an env points at, and that no recorded code reads."""
 
 
-def _record(function: Callable[[], Any]) -> Recorded:
-    # Imported late: Gymnasium's import changes the warning filters and the environment.
-    from gymnasium import Env
-
-    # An env points at these. They change at every step, and no recorded part works on them.
-    return record(function, opaque=(BaseCollector, Env, Unwatched))
-
-
 class Part:
-    """Calls and records ``function``, which reads ``inputs`` and returns a tuple of TensorDicts.
+    """Calls `function` on `inputs` once. From then on, each call of `cache` does so again.
+
+    Such a call gives None if it has refilled `results`, and else the results that did not fit.
 
     Attributes:
-        results: what it returned. ``replay`` overwrites the tensors that are not among ``inputs``.
-        misfits: what it returned in the call for which ``replay`` said False.
-        locks: held during a replay, since the code that would take them does not run.
+        results: Its tensors are either those of `inputs`, or overwritten at each call.
+        reasons: Why `results` cannot be refilled, if they cannot.
     """
 
-    def __init__(self, function: Callable[[], tuple[Any, ...]], *inputs: Any) -> None:
-        self.function, recording = function, _record(function)
-        self.given = {id(leaf) for each in inputs for leaf in leaves(each).values()}
-        self.results: tuple[Any, ...] = recording.result
-        self.misfits: tuple[Any, ...] = ()
-        self.locks: list[Any] = []
-        self.branches: list[tuple[Recorded, list[tuple[Any, Any]]]] = []
-        self.reasons = [*recording.reasons, *(r for d in self.results for r in data_obstacles(d))]
-        if not self.reasons:
-            self.results = tuple(map(self._in_own_memory, self.results))
-            self._add(recording)
+    def __init__(self, function: Function, inputs: tuple[Any, ...], payback: int) -> None:
+        # Imported late: Gymnasium's import changes the warning filters and the environment.
+        from gymnasium import Env
 
-    def _in_own_memory(self, data: Any) -> Any:
-        if type(data) is Tensor:
-            return data if id(data) in self.given else data.clone()
-        return new_like(data, {k: self._in_own_memory(v) for k, v in entries_of(data).items()})
-
-    def _add(self, recording: Recorded) -> bool:
-        """Keep it as a branch and take its results, if they fit."""
-        pairs = []
-        for ours, theirs in zip(self.results, recording.result, strict=True):
-            places, values = leaves(ours), leaves(theirs)
-            if recording.reasons or places.keys() != values.keys():
-                return False
-            pairs += [(place, values[p]) for p, place in places.items() if place is not values[p]]
-        if any(id(place) in self.given or not is_like(value, place) for place, value in pairs):
-            return False
-        copies = [(place.numpy(), value.numpy()) for place, value in pairs]
-        for place, value in copies:
-            place[...] = value
-        self.branches.insert(0, (recording, copies))
-        return True
-
-    def is_current(self) -> bool:
-        return all(recording.is_current() for recording, _ in self.branches)
-
-    def replay(self) -> bool:
-        """Do what the function does, once. False if its results could not go into ``results``."""
-        for branch in self.branches:
-            recording, copies = branch
-            if _holding(self.locks, recording.replay) if self.locks else recording.replay():
-                for place, value in copies:
-                    place[...] = value
-                if branch is not self.branches[0]:  # the next step will likely go the same way
-                    self.branches.sort(key=lambda other: other is not branch)
-                return True
-        if len(self.branches) == MOST_BRANCHES:
-            self.misfits = self.function()
-        elif not self._add(recording := _record(self.function)):
-            self.misfits = recording.result
-        return not self.misfits
+        self.first, originals = _call(function, inputs)
+        self.edits_inputs = any(edit_count(copy) for copy, _ in originals.values())
+        self.reasons = [reason for data in self.first for reason in data_obstacles(data)]
+        if self.reasons:
+            return
+        self.results = tuple(
+            _mapped(lambda tensor: _source_of(tensor, originals, tensor.clone()), data)
+            for data in self.first
+        )
+        refill = _refilling(function, inputs, _flat(self.results), self.edits_inputs)
+        self.cache = Cache(refill, function.__name__, payback=max(1, payback))
+        self.cache.hints.volatile = (BaseCollector, Env, Unwatched)
 
 
-def _holding(locks: list[Any], function: Callable[[], bool]) -> bool:
-    with locks[0]:
-        return _holding(locks[1:], function) if locks[1:] else function()
+def _refilling(function: Function, inputs: Any, places: Any, may_edit: bool) -> Callable[[], Any]:
+    paths, tensors = places
+    given = frozenset(map(id, _flat(inputs)[1]))
+
+    def refill() -> Any:
+        results, originals = _call(function, inputs)
+        found, values = _flat(results)
+        values = tuple(_source_of(value, originals, value) for value in values)
+        is_edited = any(edit_count(copy) for copy, _ in originals.values())
+        if found != paths or (is_edited and not may_edit):
+            return results
+        pairs = [pair for pair in zip(tensors, values, strict=True) if pair[0] is not pair[1]]
+        if any(id(place) in given or not is_like(value, place) for place, value in pairs):
+            return results
+        if pairs:
+            foreach_copy_([place for place, _ in pairs], [value for _, value in pairs])
+        return None
+
+    return refill
+
+
+def _call(function: Function, inputs: Any) -> tuple[Any, dict[int, tuple[Tensor, Tensor]]]:
+    """The function gets copies, which it may keep or change. If not, the tape drops them."""
+    originals = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        made = tensor.clone()
+        originals[id(made)] = made, tensor
+        return made
+
+    return function(*(_mapped(copy, data) for data in inputs)), originals
+
+
+def _source_of(value: Any, originals: dict[int, tuple[Tensor, Tensor]], default: Any) -> Any:
+    """The input of which `value` is an unchanged copy."""
+    is_unchanged = id(value) in originals and edit_count(value, nan) == 0
+    return originals[id(value)][1] if is_unchanged else default
+
+
+def _mapped(function: Callable[[Tensor], Tensor], data: Any) -> Any:
+    if type(data) is Tensor:
+        return function(data)
+    return new_like(data, {key: _mapped(function, v) for key, v in entries_of(data).items()})
+
+
+def _flat(groups: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The paths of all leaves, in an order that does not depend on that of the keys, and those."""
+    found = {
+        (n, *path): leaf for n, data in enumerate(groups) for path, leaf in leaves(data).items()
+    }
+    return tuple(paths := sorted(found)), tuple(map(found.get, paths))

@@ -1,4 +1,4 @@
-"""When to record a step, and what to do when a recording no longer holds."""
+"""Choosing the steps that are taken in fixed memory, where a cache can replay them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,69 +8,51 @@ from tensordict import TensorDictBase
 
 from rlnb._internals.containers import copy_containers
 from rlnb.explaining import Explanation, Reason
+from rlnb.recording.back_off import BackOff
+from rlnb.recording.capture import reasons_for
+from rlnb.recording.switch import why_replay_is_off
+from rlnb.rollouts.batches.copies import deep_copy
 from rlnb.rollouts.batches.rows import Rows
 from rlnb.rollouts.recorded.memory import data_obstacles
 from rlnb.rollouts.recorded.obstacles import env_obstacles, policy_obstacles
 from rlnb.rollouts.recorded.replaying import replay_steps
-from rlnb.rollouts.recorded.step import RecordedStep
+from rlnb.rollouts.recorded.step import CHANGING, RecordedStep
 from rlnb.rollouts.stepping.engine import Engine, Transition, move
 from rlnb.rollouts.stepping.job import Job
 
 # (the next input, the row in which an episode ended, the job) -> the next input after the resets
 Restart = Callable[[TensorDictBase, TensorDictBase, Job], TensorDictBase]
 
-WARM_UP = 3  # steps before a recording, in which lazy modules and caches settle
 PAYBACK = 400  # the steps that it takes a recording to save what it cost
 BARE = 8  # times as many if the policy runs as bare tensor operations even without one
 _FIRST_PIECE = 256  # steps
 
-_OUTDATED = Reason(
-    "the recording",
-    "Something that it depends on changed soon after it was made.",
-    "Keep changing values in tensors, and update those in place.",
-)
-
-
-class Patience:
-    """When to try recording. Each attempt that does not pay puts the next one further off."""
-
-    def __init__(self, payback: int) -> None:
-        self.payback = payback
-        self.wait = self.gap = WARM_UP
-        self.uses = 0  # of the present recording
-
-    def has_run_out(self, job: Job) -> bool:
-        self.wait -= 1
-        left = job.steps - job.taken
-        # An episode that has lasted long is guessed to go on long.
-        expected = job.later + (left if job.resets else min(left, 4 * job.taken))
-        return self.wait < 0 and expected >= self.payback
-
-    def begin_again(self) -> None:
-        self.gap = WARM_UP if self.uses >= PAYBACK else max(PAYBACK // 4, 4 * self.gap)
-        self.wait, self.uses = self.gap, 0
-
 
 class Replayer:
-    """Takes the steps that a recording serves. The loop calls `take` before each of its own.
-
-    Attributes:
-        refusals: why the last recording could not be used.
-        replayed: how many steps it has replayed.
-    """
+    """The loop calls `take` before each step of its own."""
 
     def __init__(self, engine: Engine, capture: bool | None) -> None:
         self.engine, self.capture = engine, capture
-        self.replayed = 0
+        self._replayed_before = 0  # in memory that has been given up
+        self.recorded: RecordedStep | None = None
         self._begin(at_random=False)
 
     def _begin(self, at_random: bool) -> None:
-        self.at_random = at_random
-        self.recorded: RecordedStep | None = None
+        self._give_up([])
         call = self.engine.call_policy
         is_bare = at_random or call is None or call.program.is_bare
-        self.patience = Patience(PAYBACK * BARE if is_bare and not self.capture else PAYBACK)
-        self.refusals: list[Reason] = []
+        self.at_random, self._asked = at_random, 0
+        self.payback = PAYBACK * BARE if is_bare and not self.capture else PAYBACK
+        self._back_off = BackOff(max(1, PAYBACK))  # from laying out memory that is of no use
+
+    def _give_up(self, refusals: list[Reason]) -> None:
+        self._replayed_before, self.recorded, self._refusals = self.replayed, None, refusals
+
+    @property
+    def replayed(self) -> int:
+        """How many steps it has replayed whole."""
+        caches = self.recorded.caches if self.recorded else ()
+        return self._replayed_before + min((c.counts["replayed"] for c in caches), default=0)
 
     def obstacles(self, data: TensorDictBase | None) -> list[Reason]:
         """What is known, without trying, to keep a step from being recorded."""
@@ -79,11 +61,21 @@ class Replayer:
         return list(dict.fromkeys(found + ([] if data is None else data_obstacles(data))))
 
     def explanation(self, subject: Any, data: TensorDictBase | None) -> Explanation:
-        reasons = tuple(dict.fromkeys(self.obstacles(data) + self.refusals))
-        facts: dict[str, Any] = {"each step calls": self.engine.route.calls}
+        reasons = self.obstacles(data) + self._refusals
+        for cache in self.recorded.caches if self.recorded else ():
+            reasons += reasons_for(cache.obstacles(), self.engine.policy or self.engine.env)
+        if off := why_replay_is_off():
+            reasons.append(Reason("replay", off))
+        is_fast, facts = not reasons, dict[str, Any]({"each step calls": self.engine.route.calls})
         if subject is not self.engine.env:
             facts["steps replayed whole"] = self.replayed
-        return Explanation(type(subject).__name__, not reasons, reasons, facts)
+            if is_fast and not self.replayed:
+                cause = (
+                    f"A step is recorded only if {self.payback:,} more are to come, to repay that."
+                )
+                reasons.append(Reason("the length of the run", cause, "Collect more frames."))
+        but = "nothing has been replayed yet" if is_fast and reasons else ""
+        return Explanation(type(subject).__name__, is_fast, (*dict.fromkeys(reasons),), facts, but)
 
     def take(
         self, data: TensorDictBase, job: Job, rows: Rows, restart: Restart
@@ -94,61 +86,76 @@ class Replayer:
         """
         if job.at_random != self.at_random:
             self._begin(job.at_random)
-        if job.stands_alone and not job.taken:  # its input lacks what the policy wrote before
+        self._asked += 1
+        # After a reset, the input lacks what the policy wrote before.
+        if self._asked == 1 or (job.stands_alone and not job.taken):
             return None
-        if self.recorded is not None:
+        if self.recorded is None:
+            step = self._lay_out(data, job) if self._is_worth_it(job) else None
+            if step is None:
+                return None
+        elif self._is_waiting(self.recorded):
+            return None
+        else:
             data, step = self._replay(self.recorded, data, job, rows, restart)
             if step is None:
                 return data
-        elif not self.patience.has_run_out(job) or (step := self._record(data, job)) is None:
-            return None
         row, data, ended = step
         job.taken += 1
         rows.append(row)
         return restart(data, row, job) if ended else data
 
-    def _record(self, data: TensorDictBase, job: Job) -> Transition | None:
-        """Take a step while recording it, unless that is known to be of no use."""
+    def _is_worth_it(self, job: Job) -> bool:
+        left = job.steps - job.taken
+        # An episode that has lasted long is guessed to go on long.
+        expected = job.later + (left if job.resets else min(left, 4 * job.taken))
+        return expected >= self.payback and self._back_off.allows_recording(self._asked)
+
+    @staticmethod
+    def _is_waiting(recorded: RecordedStep) -> bool:
+        if recorded.is_pausing:
+            for cache in recorded.caches:
+                cache.calls += 1  # the engine makes this call in its place
+            recorded.is_pausing = any(cache.is_pausing() for cache in recorded.caches)
+        return recorded.is_pausing
+
+    def _lay_out(self, data: TensorDictBase, job: Job) -> Transition | None:
+        """Take a step whose memory the next ones use, unless that is known to be of no use."""
         engine = self.engine
-        if self.obstacles(data):
-            self.patience.begin_again()
+        self._back_off.note_recording()
+        if self.obstacles(data) or why_replay_is_off():
             return None
         if job.resets and engine.device is not None:
             data = move(data, engine.device)
         policy = engine.act_at_random if job.at_random or engine.policy is None else engine.policy
         with job.lock:
-            recorded = RecordedStep(engine, policy, data)
-        self.refusals = recorded.reasons
-        if recorded.reasons:
-            self.patience.begin_again()
-        else:
-            self.recorded = recorded
+            recorded = RecordedStep(engine, policy, data, PAYBACK)
+        self.recorded, self._refusals = None if recorded.reasons else recorded, recorded.reasons
         return recorded.first
 
     def _replay(
         self, recorded: RecordedStep, data: TensorDictBase, job: Job, rows: Rows, restart: Restart
     ) -> tuple[TensorDictBase, Transition | None]:
-        """Replay into one batch while the recording holds. A step that did not fit comes apart."""
+        """Step into one batch while the memory fits. A step that did not fit comes apart."""
         # An episode may end long before `steps`, so its memory is laid out in growing pieces.
         left = job.steps - job.taken
         size = left if job.resets else min(left, max(job.taken, _FIRST_PIECE))
         batch, row, carried = recorded.lay_out(size)
-        recorded.lock, filled = job.lock, 0
-        while filled < size and job.taken < job.steps and recorded.resume_from(data):
+        recorded.lock, filled, fits = job.lock, 0, True
+        while filled < size and job.taken < job.steps and (fits := recorded.resume_from(data)):
             reached = replay_steps(recorded.step, row, carried, recorded.flags, filled, size)
             job.taken, filled = job.taken + reached - filled, reached
             data = copy_containers(recorded.inputs.data)
-            if recorded.has_failed:
-                break
-            if any(map(count_nonzero, recorded.flags)):
+            if not recorded.misfit and any(map(count_nonzero, recorded.flags)):
                 data = restart(data, recorded.stepped, job)
-        self.replayed += filled
-        self.patience.uses += filled
+            if recorded.misfit or recorded.is_pausing:
+                break
         if filled:
             rows.extend(recorded.hand_out(batch, filled))
-        if not recorded.has_failed:
-            return data, None
-        self.recorded = None
-        self.refusals = [_OUTDATED] if self.patience.uses < PAYBACK else []
-        self.patience.begin_again()
-        return data, recorded.finish_step()
+            if self._back_off.unpaid:
+                self._back_off.note_replay(filled)
+        if recorded.misfit or not fits:
+            self._give_up([CHANGING] if recorded.engine.direct is recorded.direct else [])
+        if recorded.is_pausing or self.recorded is None:
+            data = deep_copy(data)  # the engine's steps may keep or change it
+        return data, recorded.misfit and recorded.misfit()

@@ -1,86 +1,97 @@
-"""Recording one step, and connecting what it left behind to ``replay_steps``.
+"""A step in fixed memory, and its connection to `replay_steps`.
 
 A step has up to three parts: the policy, a Gymnasium simulator, and the rest of the env. The first
 and the last are recorded, and each reads its inputs where the part before left them. The functions
-that are recorded close over no object of the engine that changes, since a recording holds only
-while all that it saw stays as it was.
+that are recorded close over no object of the engine that changes, since a tape holds only while
+all that it saw stays as it was.
 """
 
-from math import nan
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
 
-from rlnb._internals.containers import copy_containers
-from rlnb._internals.tensors import edit_count
 from rlnb.explaining import Reason
+from rlnb.recording.cache import Cache
 from rlnb.rollouts.batches.copies import deep_copy
-from rlnb.rollouts.recorded.memory import Inputs, is_like, is_plain, lay_out, leaves
+from rlnb.rollouts.recorded.memory import Inputs, is_like, lay_out, leaves
 from rlnb.rollouts.recorded.obstacles import runs_foreign_simulator
 from rlnb.rollouts.recorded.parts import Part
+from rlnb.rollouts.stepping.direct import DirectStep
 from rlnb.rollouts.stepping.engine import Engine, Transition
 from rlnb.rollouts.stepping.job import NO_LOCK
 from rlnb.rollouts.stepping.random_actions import Policy
 
 _SMALL_BYTES = 1 << 16
-_CHANGING = Reason("the data", "Its keys, shapes or dtypes differ from one step to the next.")
+CHANGING = Reason("the data", "Its keys, shapes or dtypes differ from one step to the next.")
 
 
-def _act(policy: Policy, data: TensorDictBase) -> Any:
-    data = copy_containers(data)
-    result = policy(data)
-    return data if result is data else data.update(result)
+def _parts_of(policy: Policy, direct: DirectStep) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def act(data: Any) -> tuple[Any, ...]:
+        result = policy(data)
+        acted = data if result is data else data.update(result)
+        return (acted, direct.invert(acted)) if direct.gym and direct.inverses else (acted,)
 
+    def finish(acted: Any, *given_and_outcome: Any) -> tuple[Any]:
+        return (direct.finish(acted, *given_and_outcome) if direct.gym else direct.step(acted),)
 
-def _versions(data: TensorDictBase) -> dict[Any, float]:
-    return {path: edit_count(value, nan) for path, value in leaves(data).items() if is_plain(value)}
+    return act, finish
 
 
 class RecordedStep:
-    """The policy and the env. Making one takes a real step, which is then in ``first``."""
+    """The policy and the env. Making one takes a real step, which is then in `first`.
 
-    def __init__(self, engine: Engine, policy: Policy, data: TensorDictBase) -> None:
+    Attributes:
+        reasons: Why no further step can be taken in this memory, if none can.
+        misfit: Set by a step whose results did not fit, to the function that completes it.
+    """
+
+    def __init__(self, engine: Engine, policy: Policy, data: TensorDictBase, payback: int) -> None:
         assert engine.direct is not None
-        self.engine, self.direct = engine, engine.direct
-        self.lock, self.has_failed = NO_LOCK, False
+        self.engine, self.direct, self.lock = engine, engine.direct, NO_LOCK
         self.small_batch: tuple[TensorDict, list[Any], list[Any]] | None = None
-        self.inputs = Inputs(data)
-        direct, before = self.direct, self.inputs.data
+        self.misfit: Callable[[], Transition] | None = None
+        self.is_pausing = False  # a part's cache has backed off, so the engine is quicker for now
+        self.inputs, direct = Inputs(data), self.direct
+        act, finish = _parts_of(policy, direct)
+        acting = Part(act, (self.inputs.data,), payback)
+        self.reasons = acting.reasons
+        if self.reasons:
+            self.first = self._finish_from(acting.first[0])
+            return
+        self.acted, self.given = acting.results[0], acting.results[-1]
+        self.outcome = deep_copy(direct.gym(self.given)) if direct.gym else None
+        inputs = (self.acted, self.given, self.outcome) if direct.gym else (self.acted,)
+        self.caches: list[Cache] = [acting.cache]
+        if direct.gym and direct.inner is direct.env:  # nothing is left to compute
+            (self.stepped,) = finish(self.acted.copy(), *inputs[1:])
+        else:
+            stepping = Part(finish, inputs, payback)
+            self.reasons = stepping.reasons
+            if stepping.edits_inputs:
+                cause = "Its step writes into the tensors that it is given."
+                self.reasons += [Reason(type(direct.inner).__name__, cause, "Return new tensors.")]
+            if self.reasons:
+                self.first = self._conclude(stepping.first[0])
+                return
+            (self.stepped,) = stepping.results
+            self.caches.append(stepping.cache)
+        self.first = self._conclude(deep_copy(self.stepped))
+        self._connect(leaves(engine.advance.successor(self.stepped)))
 
-        def act() -> tuple[Any, ...]:
-            acted = _act(policy, before)
-            return (acted, direct.invert(acted)) if direct.gym and direct.inverses else (acted,)
+    def _finish_from(self, acted: TensorDictBase) -> Transition:
+        saved = self.engine.copier.save(acted)
+        return self._conclude(self.direct.step(acted), saved)
 
-        self.acting = Part(act, before)
-        acted, given = self.acting.results[0], self.acting.results[-1]
-        inputs, versions = engine.copier.save(acted), _versions(acted)
-        raw = deep_copy(direct.gym(given)) if direct.gym else None
-
-        def finish() -> tuple[Any]:
-            if raw is None:
-                return (direct.step(copy_containers(acted)),)
-            return (direct.finish(*map(copy_containers, (acted, given, raw))),)
-
-        is_bare = raw is not None and direct.inner is direct.env  # nothing is left to compute
-        self.stepping = None if is_bare else Part(finish, acted, given, raw)
-        (self.stepped,) = finish() if self.stepping is None else self.stepping.results
-        row, following, ended = self._conclude(self.stepped, inputs)
-        self.first = row, deep_copy(following), ended
-
-        self.parts = [self.acting] if self.stepping is None else [self.acting, self.stepping]
-        self.reasons = [reason for part in self.parts for reason in part.reasons]
-        if _versions(acted) != versions:
-            cause = "Its step writes into the tensors that it is given."
-            self.reasons.append(Reason(type(direct.inner).__name__, cause, "Return new tensors."))
-        if not self.reasons:
-            self._connect(leaves(following))
-            self.simulate = direct.gym.bind(given, raw) if direct.gym else None
-
-    def _conclude(self, stepped: TensorDictBase, inputs: Any) -> Transition:
-        row, ended = self.engine.copier.row(stepped, inputs)
-        self.engine.copier.forget()
-        return row, self.engine.advance.successor(stepped), ended
+    def _conclude(self, stepped: TensorDictBase, saved: Any = None) -> Transition:
+        """The env may have written to its copy of the inputs, which the row takes from `acted`."""
+        copier, following = self.engine.copier, self.engine.advance.successor(stepped)
+        if saved is None:
+            stepped = stepped.copy().update(self.acted.exclude("next"))
+        row, ended = copier.row(stepped, saved or {})
+        copier.forget()
+        return row, following, ended
 
     def _connect(self, following: dict[Any, Any]) -> None:
         row, own = list(leaves(self.stepped).values()), self.inputs.tensors
@@ -88,7 +99,7 @@ class RecordedStep:
         if following.keys() != own.keys() or not all(
             id(value) in places and is_like(value, own[path]) for path, value in following.items()
         ):
-            self.reasons.append(_CHANGING)
+            self.reasons.append(CHANGING)
             return
         self.values = [tensor.numpy() for tensor in row]
         self.carried = [
@@ -99,18 +110,18 @@ class RecordedStep:
         flags = (self.stepped.get("next").get(key) for key in self.engine.env.done_keys)
         self.flags = [flag.numpy() for flag in {id(flag): flag for flag in flags}.values()]
         self.is_suspicious = runs_foreign_simulator(self.engine.env)
-        if self.stepping is not None:
-            # Such as VecNorm's, whose statistics several processes may share.
-            locks = [vars(each).get("lock") for each in self.engine.route.transforms]
-            self.stepping.locks = list({id(lock): lock for lock in locks if lock}.values())
-
-    def is_current(self) -> bool:
-        return self.engine.direct is self.direct and all(part.is_current() for part in self.parts)
+        gym = self.direct.gym
+        self.simulate = gym.bind(self.given, self.outcome) if gym else None
 
     def resume_from(self, data: TensorDictBase) -> bool:
-        """Get ready to replay from ``data``, after other code has run."""
-        self.has_failed = not (self.is_current() and self.inputs.load(data))
-        return not self.has_failed
+        """Get ready to go on from `data`, after other code has run. False if this cannot."""
+        self._distrust()
+        self.is_pausing = False
+        return self.engine.direct is self.direct and self.inputs.load(data)
+
+    def _distrust(self, but: Cache | None = None) -> None:
+        for cache in self.caches:
+            cache.trusted = cache.trusted if cache is but else None
 
     def lay_out(self, steps: int) -> tuple[TensorDict, list[Any], list[Any]]:
         """An unwritten batch, and the ``row`` and ``carried`` that ``replay_steps`` takes."""
@@ -130,24 +141,26 @@ class RecordedStep:
         return filled if self.small_batch is None else deep_copy(filled)
 
     def step(self) -> bool:
-        """One more step in the same memory, or False if a recording does not hold for it."""
-        self.has_failed = True
-        if self.is_suspicious and not self.is_current():
+        """One more step in the same memory. False if none was taken, or it left a `misfit`."""
+        if self.is_pausing:
             return False
+        if self.is_suspicious:
+            self._distrust()
         with self.lock:
-            if not self.acting.replay():
-                return False
+            results = self._run(self.caches[0])
+        if results is not None:
+            self.misfit = lambda: self._finish_from(results[0])
+            return False
         if self.simulate is not None:
             self.simulate()
-        self.has_failed = self.stepping is not None and not self.stepping.replay()
-        return not self.has_failed
+        if len(self.caches) > 1 and (results := self._run(self.caches[1])) is not None:
+            self.misfit = lambda: self._conclude(results[0])
+            return False
+        return True
 
-    def finish_step(self) -> Transition | None:
-        """Complete the step in which a part gave something that does not fit, if one did."""
-        if self.acting.misfits:
-            acted = deep_copy(self.acting.misfits[0])
-            inputs = self.engine.copier.save(acted)
-            return self._conclude(self.direct.step(acted), inputs)
-        if self.stepping is not None and self.stepping.misfits:
-            return self._conclude(deep_copy(self.stepping.misfits[0]), {})
-        return None
+    def _run(self, cache: Cache) -> Any:
+        results = cache.repeat()
+        if cache.trusted is None or cache.trusted[2].changes_python:
+            self._distrust(but=cache)
+            self.is_pausing = self.is_pausing or cache.is_pausing()
+        return results

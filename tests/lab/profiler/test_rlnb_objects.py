@@ -40,7 +40,8 @@ def test_a_function_is_recorded_under_the_profiler_and_its_replays_have_phases(m
             update()
     before = update.counts.copy()
     p = profile_of(update, samples=400)
-    assert set(update.counts - before) == {"replayed"}
+    calls = update.counts - before
+    assert calls["replayed"] > 10 * calls["recorded"] and not calls["eager"]  # a few are audits
     for phase in ("loss layers", "loss overhead", "backward", "optimizer"):
         assert p.seconds[phase] > 0, p
     assert list(p.advice) == ["fused"] and p.general_paths == []
