@@ -5,6 +5,7 @@ fate: when one of loky's workers dies, it kills the rest, and Dask runs tasks on
 one random state. With an executor of one process each, a crash costs one job on any backend.
 """
 
+import gc
 import logging
 import math
 import multiprocessing
@@ -15,6 +16,7 @@ import threading
 from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from time import monotonic, sleep
 from uuid import uuid4
@@ -74,7 +76,8 @@ _lock = threading.Lock()
 
 
 def _supervise(call: str, job: Job) -> tuple[int, list[Outcome]]:
-    thread = threading.get_ident()
+    thread, log_level = threading.get_ident(), logging.getLogger("torchrl").level
+    caller = os.getpid(), multiprocessing.get_start_method(allow_none=True), log_level
     try:
         with _lock:
             own = _executors.setdefault(call, {})
@@ -82,7 +85,7 @@ def _supervise(call: str, job: Job) -> tuple[int, list[Outcome]]:
                 return job.number, []
             if thread not in own:
                 own[thread] = _start(job.numerics.threads)
-            future = own[thread].submit(_run, job)
+            future = own[thread].submit(_run, job, caller)
         return job.number, future.result()
     except Exception as error:
         text = f"{type(error).__name__}: {error}"
@@ -95,13 +98,11 @@ def _supervise(call: str, job: Job) -> tuple[int, list[Outcome]]:
 def _start(threads: int) -> ProcessPoolExecutor:
     if multiprocessing.current_process().daemon:  # as Dask's workers are, which forbids children
         multiprocessing.current_process().daemon = False
-    start_method = multiprocessing.get_start_method(allow_none=True)
     return ProcessPoolExecutor(
         max_workers=1,
         timeout=_IDLE_SECONDS,
         env=dict.fromkeys(_THREAD_LIMITS, str(threads)),
-        initializer=_prepare,
-        initargs=(os.getpid(), start_method, logging.getLogger("torchrl").level),
+        initializer=gc.disable,  # until torch is imported, which is then much quicker
     )
 
 
@@ -112,7 +113,10 @@ def _stop(call: str, kill: bool) -> None:
         executor.shutdown(wait=kill, kill_workers=kill)
 
 
+@cache
 def _prepare(parent: int, start_method: str | None, log_level: int) -> None:
+    gc.freeze()
+    gc.enable()
     logging.getLogger("torchrl").setLevel(log_level)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets it too, and decides.
     # loky makes itself the default, which the workers of a ParallelEnv would not know.
@@ -132,9 +136,10 @@ def _end_when_unwanted(parent: int) -> None:
             process.kill()
 
 
-def _run(job: Job) -> list[Outcome]:
+def _run(job: Job, caller: tuple[int, str | None, int]) -> list[Outcome]:
     global _deadline
     _deadline = math.inf
+    _prepare(*caller)
     try:
         return run_job(job.parcel.open(job.members), job.numerics, job.report)
     finally:
