@@ -7,7 +7,7 @@ import gymnasium
 import pytest
 import torch
 from torchrl.collectors import Collector
-from torchrl.envs import GymWrapper, ParallelEnv
+from torchrl.envs import GymEnv, GymWrapper, ParallelEnv
 
 import rlnb
 from tests.rollouts.support import FreshGymCount, assert_same, cartpole, dqn_policy
@@ -97,3 +97,19 @@ def test_a_space_in_a_worker_that_does_not_start_at_0_is_refused():
     with pytest.raises(ValueError, match="TransformAction"):
         rlnb.rollout(env, 2)
     env.close()
+
+
+def test_gym_env_with_num_envs_gives_whole_episodes_and_no_false_step(monkeypatch):
+    forked = partial(gymnasium.vector.AsyncVectorEnv, context="fork")
+    monkeypatch.setattr(GymEnv, "_async_env", staticmethod(forked))
+    mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    same_step = GymWrapper(gymnasium.make_vec("CartPole-v1", 2, "sync", vector_kwargs=mode))
+    late = GymEnv("CartPole-v1", num_envs=2)
+    expected = from_seed(same_step, partial(same_step.rollout, 60, break_when_any_done=False))
+    actual = from_seed(late, partial(rlnb.rollout, late, 60, break_when_any_done=False))
+    assert expected["next", "done"].any()
+    assert_same(expected, actual)
+    late.base_env.run_type_checks = True
+    with pytest.raises(ValueError, match="SAME_STEP"):
+        rlnb.rollout(late, 2)
+    late.close()

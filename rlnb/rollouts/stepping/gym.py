@@ -5,6 +5,7 @@ changes during a rollout.
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
@@ -163,6 +164,12 @@ class SerialGymStep:
         return partial(self.step_into, actions, _arrays(outcome))
 
 
+def resets_late(env: EnvBase) -> bool:
+    """Whether it is a vector env in NEXT_STEP mode, as `GymEnv(name, num_envs=n)` builds one."""
+    gym = private.gym_env_of(env) if isinstance(env, GymWrapper) else None
+    return getattr(getattr(gym, "autoreset_mode", None), "name", None) == "NEXT_STEP"
+
+
 class VectorGymStep(GymStep):
     """``GymStep`` for a vector env.
 
@@ -173,6 +180,7 @@ class VectorGymStep(GymStep):
     def __init__(self, env: GymWrapper) -> None:
         super().__init__(env, share_flags=False)
         self.batch_size = env.batch_size
+        self.resets_late = resets_late(env)
         readers = env.info_dict_reader
         reads_more = len(readers) > 1 or any(list(each.info_spec) != ["final"] for each in readers)
         self.readers = readers if reads_more else []
@@ -180,9 +188,12 @@ class VectorGymStep(GymStep):
     def __call__(self, data: TensorDict) -> TensorDictBase:
         action = self.read_action(_as_array(entries_of(data)[self.action_key]))
         observation, reward, terminated, truncated, info = private.gym_env_of(self.env).step(action)
+        done, last = terminated | truncated, None
+        if self.resets_late and done.any():  # its next step would be a reset, and no transition
+            last = self.encode_observation(deepcopy(observation))
+            observation, _ = private.gym_env_of(self.env).reset(options={"reset_mask": done})
         entries = self.encode_observation(observation)
         entries["reward"] = self.encode_reward(0 + reward)
-        done = terminated | truncated
         for key, flags in (("truncated", truncated), ("done", done), ("terminated", terminated)):
             entries[key] = torch.from_numpy(np.array(flags)[..., None])
         outcome = new_tensordict(entries, self.batch_size, self.device)
@@ -191,6 +202,7 @@ class VectorGymStep(GymStep):
             outcome = outcome if result is None else result
         if "final_obs" in info:
             last = self.encode_observation(_replace(observation, info["final_obs"], done))
+        if last is not None:
             outcome.update({"final": new_tensordict(last, self.batch_size, self.device)})
         return outcome
 

@@ -29,6 +29,7 @@ from rlnb._internals.seeding import call_in_workers
 from rlnb._internals.specs import specs_of
 from rlnb.explaining import Reason
 from rlnb.rollouts.stepping.checks import check_spaces
+from rlnb.rollouts.stepping.gym import resets_late
 from rlnb.versions import untried
 
 
@@ -146,6 +147,12 @@ def route_for(env: EnvBase) -> Route:
         if isinstance(env, TransformedEnv):
             _unpack_transforms(env, route)
         _find_gym(route)
+    if not route.uses_gym and any(map(resets_late, parts)):
+        raise ValueError(
+            "This vector env resets in the step after an episode's last, and TorchRL would record "
+            "that as a transition. Use a SerialEnv or a ParallelEnv, or wrap a vector env whose "
+            "autoreset_mode is SAME_STEP."
+        )
     if cause:
         route.reasons.append(Reason(name, f"{name} {cause}"))
     if not route.delegates and (method := private.overridden(env, EnvBase, private.RULE_METHODS)):
