@@ -13,8 +13,6 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-_UNBROKEN = 30  # characters; a longer cell may break inside a word, so that its table fits the page
-
 
 @dataclass(frozen=True, repr=False)
 class Shown:
@@ -54,9 +52,8 @@ def html_table(rows: Sequence[Mapping[str, Any]], title: str = "", note: str = "
 
     def line(tag: str, texts: Sequence[Any]) -> str:
         return "".join(
-            f'<{tag} style="text-align:{"right" if right else "left"};padding:.3em .8em'
-            f'{";overflow-wrap:anywhere" if len(str(text)) > _UNBROKEN else ""}">'
-            f"{escape(str(text))}</{tag}>"
+            f'<{tag} style="text-align:{"right" if right else "left"};padding:.3em .8em">'
+            f"{_breakable(str(text))}</{tag}>"
             for text, right in zip(texts, is_numeric, strict=True)
         )
 
@@ -69,6 +66,12 @@ def html_table(rows: Sequence[Mapping[str, Any]], title: str = "", note: str = "
     ]
     # The classes stop Jupyter from reading text between two dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _breakable(text: str) -> str:
+    """As HTML. A long line of code may wrap after a bracket, so that its table fits the page."""
+    html = escape(text)
+    return html.replace("\n", "<br>").replace("(", "(<wbr>") if "\n" in text else html
 
 
 def text_table(rows: Sequence[Mapping[str, str]]) -> str:

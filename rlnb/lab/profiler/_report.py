@@ -139,6 +139,8 @@ def html(profile: "Profile") -> str:
             "estimate from the technique's usual speed-up; the ceiling is the gain if all that it "
             "touches took no time. Gains overlap, so profile again after each change."
         )
+        for row in advice:  # Side by side, two lines of code would not fit a laptop's window.
+            row["now → change to"] = f"{row.pop('now')}\n→ {row.pop('change to')}"
         page += "<br>" + html_table(advice, "What each technique could gain", note)
     if general := _general_path_rows(profile):
         page += "<br>" + html_table(general, "What keeps rlnb's objects off their fast path")
