@@ -3,7 +3,7 @@
 from rlnb import _moved  # noqa: F401  (it lets older pickles open)
 from rlnb.advantages import GAE
 from rlnb.batching import loop_map, vmap
-from rlnb.experiments import EpisodeReturns, Results, evaluate, experiment
+from rlnb.experiments import EpisodeReturns, Results, evaluate, experiment, stack
 from rlnb.explaining import explain
 from rlnb.lab import Candidate, Comparison, Sweep, compare, explore, sweep
 from rlnb.lab.profiler import profile
@@ -86,6 +86,7 @@ __all__ = [
     "rollout",
     "sampler",
     "select_subsequence",
+    "stack",
     "step_mdp",
     "subsequence_graph",
     "sweep",

@@ -4,6 +4,8 @@
 the layer above them; nothing here goes through that layer.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.utils import _pytree
 
 __all__ = [
     "broadcast_to_leaves",
+    "hide_at_this_level",
     "hide_dim",
     "hide_when_materialised",
     "is_transformed",
@@ -24,6 +27,7 @@ __all__ = [
     "tree_flatten",
     "tree_unflatten",
     "varies_at",
+    "without_vmap_fallback",
 ]
 
 #: ``with open_level(size, randomness) as level``: dimensions hidden inside belong to ``level``.
@@ -41,6 +45,22 @@ def hide_dim(tensor: torch.Tensor, dim: int, level: int) -> torch.Tensor:
     """A wrapper whose shape lacks ``dim``, but whose operations run on all of ``tensor``."""
     # The traceable wrappers cost several times as much as the primitives.
     return (_traceable if is_compiling() else _functorch)._add_batch_dim(tensor, dim, level)
+
+
+def hide_at_this_level(tensor: torch.Tensor) -> torch.Tensor:
+    """Hide the first dimension for the next level that is opened, while none is."""
+    return _functorch._add_batch_dim(tensor, 0, 1)
+
+
+@contextmanager
+def without_vmap_fallback() -> Iterator[None]:
+    """Have vmap raise where it has no rule. By itself it would warn, and loop."""
+    was_enabled = _functorch._is_vmap_fallback_enabled()
+    _functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_enabled(was_enabled)
 
 
 def restore_dim(tensor: torch.Tensor, dim: int, level: int, size: int) -> torch.Tensor:

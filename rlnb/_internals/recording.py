@@ -30,6 +30,7 @@ __all__ = [
     "is_ordinary",
     "is_weights_tree",
     "kernel_name",
+    "overload_for",
     "parameters_of",
     "set_grad_enabled",
     "storage_id",
@@ -116,6 +117,15 @@ def kernel_name(op: Any) -> str:
 def parameters_of(op: Any) -> list[Any]:
     """Each has a `name`, and an `alias_info` that says whether the kernel writes to it."""
     return op._schema.arguments
+
+
+def overload_for(name: str, args: Any, kwargs: Any) -> Any:
+    """The overload of the kernel `name` that takes these arguments, if there is one."""
+    try:
+        overload = _C._jit_resolve_packet(f"aten::{name}", *args, **kwargs)
+    except RuntimeError:
+        return None
+    return getattr(getattr(torch.ops.aten, name), overload)
 
 
 def unwrapped(op: Any) -> Any:

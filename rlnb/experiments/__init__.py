@@ -8,6 +8,7 @@ from rlnb.experiments._experiment import Interrupted, experiment
 from rlnb.experiments._folder import CodeChanged
 from rlnb.experiments._results import Results
 from rlnb.experiments._run import Run
+from rlnb.experiments._stacks import stack
 
 __all__ = [
     "CodeChanged",
@@ -17,4 +18,5 @@ __all__ = [
     "Run",
     "evaluate",
     "experiment",
+    "stack",
 ]

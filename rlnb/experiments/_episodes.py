@@ -13,11 +13,13 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from rlnb.experiments._planning import as_count
 from rlnb.rollouts import collect, rollout
 from rlnb.seeding import seed_if_unseeded, side_stream
+from rlnb.stacking import for_each_member
 
 _ENDLESS = 100_000  # steps
 _STEPS_AT_A_TIME = 16
 
 
+@for_each_member
 def evaluate(
     env: EnvBase,
     policy: Callable[..., Any] | None,

@@ -137,13 +137,17 @@ class Cache:
         untils = (tapes.back_off.until for tapes in self.by_signature.values())
         return self._is_unsound or (not self.trusted and self.calls < max(untils, default=0))
 
-    # A stack of agents has other ways to do these two.
+    # A stack of agents has other ways to do these three.
 
     def run_eagerly(self, arguments: Arguments) -> Any:
         return self.function(*arguments.args, **arguments.kwargs)
 
-    def trace(self, arguments: Arguments, audited: Recording | None) -> tuple[Any, Recording]:
+    def trace(self, arguments: Arguments, audited: Tape | None) -> tuple[Any, Recording]:
         return record(self.function, arguments, self.hints)
+
+    def bind(self, recording: Recording, arguments: Arguments, twin: Binding | None) -> Binding:
+        assert recording.program
+        return Binding(recording, recording.program, arguments, twin)
 
     def _replay(self, tape: Tape, binding: Binding, given: list[Any]) -> Any:
         if not (self.compile and tape.replays) or tape.is_compiled:
@@ -155,10 +159,10 @@ class Cache:
                 compiled(recording.program, self.name), recording.objects
             )
         except Exception as error:
-            self._complain(diagnosis.does_not_compile(shorten(repr(error), 200)))
+            self.complain(diagnosis.does_not_compile(shorten(repr(error), 200)))
         result = binding.run(given)
         if any(step.is_wrong for step in binding.executable.fused):
-            self._complain(diagnosis.does_not_compile("its results differ from the kernels'"))
+            self.complain(diagnosis.does_not_compile("its results differ from the kernels'"))
         return result
 
     def _note_replay(self, tapes: Tapes, tape: Tape) -> None:
@@ -173,7 +177,7 @@ class Cache:
             unused = [tapes for tapes in known.values() if not tapes.was_recorded]
             self.by_signature = {key: tapes for key, tapes in known.items() if any(tapes)}
             if len(unused) > _MOST_SIGNATURES // 2:
-                self._complain(self._too_many(arguments, unused))
+                self.complain(self._too_many(arguments, unused))
         self.by_signature[arguments.signature] = Tapes(objects, BackOff(self._payback))
 
     def _too_many(self, arguments: Arguments, unused: list[Tapes]) -> Obstacle:
@@ -233,14 +237,14 @@ class Cache:
             oldest, home = min(spare, key=lambda pair: pair[0].last_used)
             home.keep_only(lambda tape: tape is not oldest)
         else:
-            self._complain(diagnosis.too_many_signatures(MOST_TAPES, _NO_ARGUMENTS, False))
+            self.complain(diagnosis.too_many_signatures(MOST_TAPES, _NO_ARGUMENTS, False))
         return bool(spare)
 
     def _record(self, tapes: Tapes, arguments: Arguments, audited: Tape | None = None) -> Any:
         self.counts["recorded"] += 1
         switch.count_cells()
         with TRACING:
-            result, recording = self.trace(arguments, audited.recording if audited else None)
+            result, recording = self.trace(arguments, audited)
         tape = Tape(recording, None, len(self.hints), self.calls)
         twin = next((each for each in tapes if audit.agree(each.recording, recording)), None)
         if audited and not twin:
@@ -257,9 +261,7 @@ class Cache:
             tapes.back_off.note_recording()
         try:
             if recording.program:
-                tape.binding = Binding(
-                    recording, recording.program, arguments, twin.binding if twin else None
-                )
+                tape.binding = self.bind(recording, arguments, twin.binding if twin else None)
         except Obstacle as obstacle:
             recording.obstacles.append(obstacle.with_traceback(None))
         if recording.obstacles:
@@ -286,10 +288,10 @@ class Cache:
             return  # it took another branch, and the audit is still due
         tapes.keep_only(lambda tape: tape is not audited)
         if recording.program and (audited.cell, audited.hints) == (new.cell, new.hints):
-            self._complain(diagnosis.differs_from_its_tape(audit.first_difference(old, recording)))
+            self.complain(diagnosis.differs_from_its_tape(audit.first_difference(old, recording)))
             self._is_unsound, recording.program, self.by_signature = True, None, {}
 
-    def _complain(self, trouble: Obstacle) -> None:
+    def complain(self, trouble: Obstacle) -> None:
         if trouble.cause not in (each.cause for each in self.troubles):
             self.troubles.append(trouble)
             self.report([trouble])

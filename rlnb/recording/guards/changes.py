@@ -150,7 +150,7 @@ class Changes:
         guards += [*reach.weights.values(), *reach.probes.values()]
         loose = self._reached_only_through(unguarded, guards)
         self.obstacles += [changes_python_state(e.origin) for e in stored if key_of(e)[0] in loose]
-        guards = [guard for guard in guards if _subject_of(guard) not in loose]
+        guards = [guard for guard in guards if subject_of(guard) not in loose]
 
         for guard in guards:
             if not isinstance(guard, (Namespace, Entry)) and not guard.holds():
@@ -192,7 +192,7 @@ class Changes:
         while True:
             held = list(self._reach.fixed)
             for guard in guards:
-                if _subject_of(guard) not in loose:
+                if subject_of(guard) not in loose:
                     held += _values_of(guard)
             found = _inside(v for v in held if id(v) in loose or isinstance(v, tuple)) & loose
             if not found:
@@ -208,7 +208,7 @@ def _is_code(value: Any) -> bool:
     return callable(value) or hasattr(type(value), "__get__")
 
 
-def _subject_of(guard: Any) -> int:
+def subject_of(guard: Any) -> int:
     """The id of the object that a guard is about."""
     if isinstance(guard, Entry):
         return id(guard.place.owner)

@@ -1,7 +1,7 @@
 """One recorded kernel, in terms of views: what it reads, what it writes, and who called it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from types import CodeType
 from typing import Any
@@ -26,18 +26,17 @@ class Kernel:
     grad_enabled: bool = False
     line: Line | None = field(default=None, repr=False)
     callers: Callers = field(default=(), repr=False)
+    stream: Ref | None = None  # the random stream that it draws from in place of the global one
 
     def mapped(self, function: Callable[[Any], Any]) -> "Kernel":
         """The same kernel, with `function` applied to each view and each Ref."""
-        parts = map_leaves((View, Ref), function, (self.args, self.kwargs, self.result))
-        return Kernel(
-            self.op, parts[0], parts[1], parts[2], self.grad_enabled, self.line, self.callers
-        )
+        parts = self.args, self.kwargs, self.result, self.stream
+        args, kwargs, result, stream = map_leaves((View, Ref), function, parts)
+        fixed = self.grad_enabled, self.line, self.callers
+        return Kernel(self.op, args, kwargs, result, *fixed, stream)
 
     def located(self, line: Line | None, callers: Callers) -> "Kernel":
-        return Kernel(
-            self.op, self.args, self.kwargs, self.result, self.grad_enabled, line, callers
-        )
+        return replace(self, line=line, callers=callers)
 
     @property
     def name(self) -> str:

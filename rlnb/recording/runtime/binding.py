@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlnb._internals.recording import bump_versions, id_of_storage, storage_id
+from rlnb._internals.recording import bump_versions
 from rlnb.recording.guards.checking import Guards
 from rlnb.recording.guards.kinds import Probe
 from rlnb.recording.program.handover import Handover
 from rlnb.recording.program.program import Program
-from rlnb.recording.program.slots import Role
 from rlnb.recording.runtime.executable import Executable
 from rlnb.recording.runtime.inputs import Overlaps
 from rlnb.recording.signature import Arguments
@@ -36,11 +35,6 @@ class Binding:
         ids = list(map(id, given + recording.old_inputs))
         self._distinct = len(set(ids))
         self._twins = [(ids.index(key), n) for n, key in enumerate(ids) if ids.index(key) < n]
-
-        slots = [program.slots[slot] for step in program.steps for slot in step.writes]
-        storages = (recording.objects[s.source.number] for s in slots if s.role is Role.STATE)
-        written = set(map(id_of_storage, storages))
-        self._written = [each for each in recording.weights if storage_id(each) in written]
 
         handovers = [step for step in program.steps if isinstance(step, Handover)]
         places = {id(recording.objects[ref.number]) for h in handovers for ref, _ in h.stores}
@@ -74,7 +68,7 @@ class Binding:
             if self._locks
             else self.executable.run(given)
         )
-        bump_versions(self._written)  # autograd, and some caches, count a tensor's edits
+        bump_versions(self.recording.written)  # autograd, and some caches, count a tensor's edits
         return result
 
 

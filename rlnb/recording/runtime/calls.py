@@ -1,6 +1,7 @@
 """Turning a recorded kernel into the quickest call that writes the same bits to the same place."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -49,6 +50,8 @@ class Diverged(Exception):
 
 def bind(kernel: Kernel, resolve: Callable[[Any], Any]) -> Call:
     """`resolve` gives the tensor for a view, and the object for a Ref."""
+    if kernel.stream and not kernel.named.get("generator"):
+        return _bind_to_stream(kernel, resolve)
     parts = kernel.args, kernel.kwargs, kernel.result
     args, kwargs, result = map_leaves((View, Ref), resolve, parts)
     op, args = _with_tensor_for_number(kernel.op, args, kwargs)
@@ -78,6 +81,18 @@ def bind(kernel: Kernel, resolve: Callable[[Any], Any]) -> Call:
         if view in kernel.made
     ]
     return partial(_compute_and_copy, kernel, quickest(op, args, kwargs), places)
+
+
+def _bind_to_stream(kernel: Kernel, resolve: Callable[[Any], Any]) -> Call:
+    """Give the kernel the stream's generator if it takes one. If not, swap the stream in for it."""
+    stream, device = resolve(kernel.stream), resolve((kernel.made or kernel.operands)[0]).device
+    takes_one = kernel.name in _FILLED_BY or "generator" in (
+        p.name for p in parameters_of(kernel.op)
+    )
+    if takes_one and device.type == "cpu" and "generator" not in kernel.named:
+        kwargs = {**kernel.kwargs, "generator": stream.generator}
+        return bind(replace(kernel, kwargs=kwargs, stream=None), resolve)
+    return partial(stream.call, bind(replace(kernel, stream=None), resolve))
 
 
 def _check(kernel: Kernel, read: Call) -> None:

@@ -42,9 +42,9 @@ class Delivery:
             return lambda given, made: make(*[made[part] for part in parts])
         view, role = recipe, self._layout.slots[recipe.slot].role
         if role is Role.INPUT:
-            number, whole = next(
-                (n, v) for n, v in enumerate(self._inputs) if v and v.slot == view.slot
-            )
+            homes = {n: v for n, v in enumerate(self._inputs) if v and v.slot == view.slot}
+            number = min(homes, key=lambda n: (homes[n].start > view.start, -homes[n].start))
+            whole = homes[number]
             return lambda given, made: _view_beside(given[number], view, whole.start)
         storage = self._layout.storage_of(view.slot)
         if role is Role.STATE:  # a view of a weight stays one

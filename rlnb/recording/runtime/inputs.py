@@ -1,6 +1,5 @@
 """The tensors that are different ones at each call, and are copied into the tape's memory."""
 
-from itertools import combinations
 from typing import Any
 
 from torch import Tensor
@@ -40,17 +39,22 @@ class Overlaps:
         views: dict[int, View] = {n: view for n, view in enumerate(program.inputs) if view}
         written = {slot for step in program.steps for slot in step.writes}
         self._used, self._weights, self._pinned = list(views), set(map(storage_id, weights)), pinned
-        firsts = {view.slot: n for n, view in reversed(views.items())}
-        self._gaps = [  # inputs that overlapped share a slot
-            (firsts[view.slot], n, view.start - views[firsts[view.slot]].start)
-            for n, view in views.items()
-            if firsts[view.slot] != n
-        ]
-        self._extents = [
-            (n, -views[n].start, program.slots[slot].nbytes - views[n].start, slot in written)
-            for slot, n in firsts.items()
-            if not written.isdisjoint(firsts)
-        ]
+        self._gaps: list[tuple[int, int, int]] = []  # between two inputs that overlapped
+        self._extents: list[tuple[int, int, bool]] = []  # the first of them, their bytes, a write
+        for n, view in sorted(views.items(), key=lambda pair: (pair[1].slot, pair[1].start)):
+            first, nbytes, _ = self._extents[-1] if self._extents else (n, 0, False)
+            gap = view.start - views[first].start
+            if view.slot == views[first].slot and gap < nbytes:
+                self._gaps.append((first, n, gap))
+                self._extents[-1] = (
+                    first,
+                    max(nbytes, view.end - views[first].start),
+                    view.slot in written,
+                )
+            else:
+                self._extents.append((n, view.end - view.start, view.slot in written))
+        if not any(is_written for _, _, is_written in self._extents):
+            self._extents = []
 
     def are_as_recorded(self, inputs: list[Any]) -> bool:
         if not self._weights.isdisjoint(map(storage_id, map(inputs.__getitem__, self._used))):
@@ -66,10 +70,12 @@ class Overlaps:
     def _overlap_a_written_one(self, inputs: list[Any]) -> bool:
         if len({storage_id(inputs[each[0]]) for each in self._extents}) == len(self._extents):
             return False
-        spans = [
-            (inputs[n].data_ptr() + start, inputs[n].data_ptr() + end, is_written)
-            for n, start, end, is_written in self._extents
-        ]
-        return any(
-            a[0] < b[1] and b[0] < a[1] and (a[2] or b[2]) for a, b in combinations(spans, 2)
-        )
+        end_of_any = end_of_written = 0
+        for start, nbytes, is_written in sorted(
+            (inputs[n].data_ptr(), *rest) for n, *rest in self._extents
+        ):
+            if start < (end_of_any if is_written else end_of_written):
+                return True
+            end_of_any = max(end_of_any, start + nbytes)
+            end_of_written = max(end_of_written, start + nbytes) if is_written else end_of_written
+        return False

@@ -73,6 +73,10 @@ def _generator_of(kernel: Kernel, layout: Layout) -> tuple[Any, tuple[Any, Any]]
     """A name for the generator that `kernel` draws from, and how to get and set its state."""
     given = kernel.named.get("generator")
     device = layout.slots[min(kernel.writes)].device if kernel.writes else torch.device("cpu")
+    if kernel.stream and not given:
+        stream = layout(kernel.stream)
+        source = stream.generator if device.type == "cpu" else stream
+        return source, (source.get_state, source.set_state)
     if given or device.type == "cpu":
         generator = layout(given) if given else torch.default_generator
         return generator, (generator.get_state, generator.set_state)

@@ -36,6 +36,7 @@ class Recording:
     carried: list[Entry] = field(default_factory=list)  # places whose tensors are further inputs
     old_inputs: list[Any] = field(default_factory=list)  # arguments that it also reaches otherwise
     pinned: dict[int, int] = field(default_factory=dict)  # the addresses of inputs in weights
+    written: list[Tensor] = field(default_factory=list)  # the weights that the program changes
     locks: list[Any] = field(default_factory=list)  # such as VecNorm's, which processes share
     reads: dict[tuple[Line | None, int], Any] = field(default_factory=dict)  # by Python, of tensors
 
@@ -116,6 +117,11 @@ def _add_program(recording: Recording, tracer: Tracer) -> None:
     recording.objects = [log.objects[number] for number in order]
     _check_origins(program, recording, tracer, weights)
     _check_undoable(program, recording.objects)
+    slots = [program.slots[slot] for step in program.steps for slot in step.writes]
+    written = {
+        id_of_storage(recording.objects[s.source.number]) for s in slots if s.role is Role.STATE
+    }
+    recording.written = [each for each in recording.weights if storage_id(each) in written]
     recording.program = program.shared()
 
 

@@ -64,6 +64,9 @@ class Inputs:
     def __init__(self, data: TensorDictBase) -> None:
         self.data = deep_copy(data)
         self.tensors = leaves(self.data)
+        self.view_as_arrays()
+
+    def view_as_arrays(self) -> None:
         self.arrays = {path: tensor.numpy() for path, tensor in self.tensors.items()}
 
     def load(self, data: TensorDictBase) -> bool:

@@ -101,17 +101,23 @@ class RecordedStep:
         ):
             self.reasons.append(CHANGING)
             return
-        self.values = [tensor.numpy() for tensor in row]
-        self.carried = [
-            (self.inputs.arrays[path], places[id(value)])
-            for path, value in following.items()
-            if value is not own[path]
-        ]
-        flags = (self.stepped.get("next").get(key) for key in self.engine.env.done_keys)
-        self.flags = [flag.numpy() for flag in {id(flag): flag for flag in flags}.values()]
+        moving = (path for path, value in following.items() if value is not own[path])
+        self.sources = {path: places[id(following[path])] for path in moving}  # in the row
+        self.done_keys = self.engine.env.done_keys
         self.is_suspicious = runs_foreign_simulator(self.engine.env)
-        gym = self.direct.gym
-        self.simulate = gym.bind(self.given, self.outcome) if gym else None
+        self.view_as_arrays()
+
+    def view_as_arrays(self) -> None:
+        """Whoever moves the tensors to other memory must call this again."""
+        self.inputs.view_as_arrays()
+        self.values = [tensor.numpy() for tensor in leaves(self.stepped).values()]
+        self.carried = [(self.inputs.arrays[path], place) for path, place in self.sources.items()]
+        flags = map(self.stepped.get("next").get, self.done_keys)
+        self.flags = [flag.numpy() for flag in {id(flag): flag for flag in flags}.values()]
+        self.simulate, self.small_batch = self._simulator(), None
+
+    def _simulator(self) -> Callable[[], None] | None:
+        return self.direct.gym.bind(self.given, self.outcome) if self.direct.gym else None
 
     def resume_from(self, data: TensorDictBase) -> bool:
         """Get ready to go on from `data`, after other code has run. False if this cannot."""
