@@ -197,10 +197,10 @@ def recording_cost(agent: str, width: int, batch: int) -> tuple[float, int]:
     """The seconds that a captured update's first calls lose, and the bytes that it then holds."""
     data, seconds = make_batch(agent, batch), []
     made = learner(agent, width=width)
-    made.update(data)  # builds the optimizer's state
+    made.update(data.copy())  # builds the optimizer's state
     for update in (made.update, captured := rlnb.capture(made.update)):
         started = perf_counter()
         for _ in range(_WARM_UP):
-            update(data)
+            update(data.copy())
         seconds.append(perf_counter() - started)
     return seconds[1] - seconds[0], rlnb.explain(captured).facts["bytes held"]
