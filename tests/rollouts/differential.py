@@ -180,6 +180,8 @@ if find_spec("torchvision"):
 DISCRETE = {"ActionMask", "DiscreteActionProjection"}
 CONTINUOUS = {"ActionDiscretizer", "ActionScaling", "FlattenAction"}
 COMPANIONS = ["InitTracker", "RewardSum", "DoubleToFloat", "RewardScaling", "VecNormV2"]
+# The sum is then in no spec. TorchRL keeps it at 0 and rlnb advances it, as the manual lists.
+DIFFERS = "SelectTransform", "RewardSum"
 
 
 def make_policy(env, is_masked):
@@ -225,7 +227,8 @@ def batches(kind, name, seed):
     envs = [lambda make=make: GymWrapper(make()) for make in makers]
     # The first seed gives each transform its plainest case.
     is_batch, names = seed and draw.random() < 0.3, [name]
-    names += draw.sample([each for each in COMPANIONS if each != name], seed and draw.randint(0, 2))
+    others = [each for each in COMPANIONS if each != name and (name, each) != DIFFERS]
+    names += draw.sample(others, seed and draw.randint(0, 2))
     draw.shuffle(names)
     torch.manual_seed(seed)
     np.random.seed(seed)
