@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torchrl.objectives import value as torchrl_value
 
-from rlnb._internals.advantages import GAE_METHODS, gae_methods_with, time_dim_of
+from rlnb._internals.advantages import GAE_METHODS, gae_methods_with, is_traced, time_dim_of
 from rlnb.boundaries import cut_flags, id_changes, lent_under_next
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.losses import non_functional
@@ -58,6 +58,11 @@ def discounted_sums(terms: Tensor, discounts: Tensor, time_dim: int) -> Tensor:
     return sums.movedim(0, time_dim).contiguous()
 
 
+def _is_known_finite(x: Tensor) -> bool:
+    """Only where looking is cheap: a GPU would be waited for, and a trace would depend on it."""
+    return x.is_cpu and not is_traced(x) and bool(x.sum().isfinite())
+
+
 def _reaches(marked: Tensor, done: Tensor, time_dim: int) -> Tensor:
     """For each step, whether it or a later step of its episode is marked."""
     marked, done = marked.flip(time_dim), done.flip(time_dim)
@@ -78,10 +83,12 @@ def advantages_and_targets(
     """The advantages A of the formula above, and the critic's targets A + V."""
     errors = reward + gamma * torch.where(terminated, 0, next_value) - value
     discounts = torch.where(done, 0, (gamma * lmbda).to(errors.dtype))
-    # 0·NaN is NaN, so a NaN would pass the ends of episodes. It is counted apart from the sums.
-    finite = errors.nan_to_num(0, 0, 0)
-    advantage = discounted_sums(finite, discounts, time_dim)
-    advantage = advantage.masked_fill(_reaches(finite != errors, done, time_dim), torch.nan)
+    if _is_known_finite(errors):
+        advantage = discounted_sums(errors, discounts, time_dim)
+    else:  # 0·NaN is NaN, so a NaN would pass the ends of episodes. It is kept out of the sums.
+        finite = errors.nan_to_num(0, 0, 0)
+        advantage = discounted_sums(finite, discounts, time_dim)
+        advantage = advantage.masked_fill(_reaches(finite != errors, done, time_dim), torch.nan)
     return advantage, advantage + value
 
 

@@ -35,11 +35,10 @@ def terminated_in(following: TensorDictBase, keys: Any) -> Any:
 
 def id_changes(steps: TensorDictBase, dim: int) -> Tensor | None:
     """For each step, whether the next along `dim` has another trajectory id. None without ids."""
-    ids = steps.get(IDS, None)
+    ids = find(steps, IDS)
     if not isinstance(ids, Tensor) or ids.shape != steps.shape or steps.shape[dim] < 2:
         return None
-    later = torch.cat([ids.narrow(dim, 1, ids.shape[dim] - 1), ids.narrow(dim, -1, 1)], dim)
-    return ids != later
+    return ids.diff(dim=dim, append=ids.narrow(dim, -1, 1)).bool()
 
 
 def jumps(earlier: TensorDictBase, later: TensorDictBase) -> Tensor:

@@ -6,14 +6,20 @@ from functools import wraps
 from types import FunctionType
 from typing import Any
 
+import torch
 from tensordict.nn import dispatch
 from torchrl.objectives.value import GAE, advantages
 
 from rlnb._internals.methods import Methods, is_original
 
-__all__ = ["GAE_METHODS", "gae_methods_with", "time_dim_of"]
+__all__ = ["GAE_METHODS", "gae_methods_with", "is_traced", "time_dim_of"]
 
 GAE_METHODS = Methods({GAE: "forward value_estimate"})
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether it is under `torch.compile` or `vmap`."""
+    return torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 def time_dim_of(gae: Any, batch: Any, given: int | None) -> int:
