@@ -1,5 +1,6 @@
 """The private names that recording and replaying kernels needs."""
 
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,7 @@ __all__ = [
     "InferenceMode",
     "bookkeeping_of",
     "bump_versions",
+    "count_edits_of",
     "dict_version",
     "find_cpp_compiler",
     "generator_id",
@@ -107,6 +109,17 @@ PASSES_THROUGH = (
 
 # The function through which every call of something from torch.compile goes.
 COMPILED_CALL = ("torch._dynamo.eval_frame", "compile_wrapper")
+
+
+def count_edits_of(attributes: dict[Any, Any]) -> None:
+    """Make `dict_version` notice `owner.name = value`.
+
+    Since Python 3.13 the values lie in the owner, and are set there without a word to its
+    `__dict__`. A key that is not a string makes the dict take them over for good.
+    """
+    if sys.version_info >= (3, 13):
+        attributes[None] = None
+        del attributes[None]
 
 
 def kernel_name(op: Any) -> str:

@@ -71,7 +71,7 @@ def defaulting(v): return lambda v=v: v
 def variable(v): each = contextvars.ContextVar("v"); each.set(v); return each
 def objects(v): each = np.empty(1, object); each[0] = v; return each
 def queued(v): each = queue.SimpleQueue(); each.put(v); return each
-def peek(each): v = each.get(); each.put(v); return v
+def peek(each): v = each.get_nowait(); each.put(v); return v
 def matched(each):
     match each:
         case Data(v) | Plain(v=v) | {"v": v} | [v]: return v
@@ -192,7 +192,7 @@ HOLDERS = [
     ("functools.partial(getattr, Plain($), 'v')", ["@()"], ["@.args[0].v = $"]),
     ("functools.cache(Plain($).get)", ["@()"], ["@.__wrapped__.__self__.v = $; @.cache_clear()"]),
     ("variable($)", ["@.get()"], ["@.set($)"]),
-    ("queued($)", ["peek(@)"], ["@.get(); @.put($)"]),
+    ("queued($)", ["peek(@)"], ["@.get_nowait(); @.put($)"]),
     ("itertools.repeat($)", ["next(@)"], []),
 ]  # fmt: skip
 

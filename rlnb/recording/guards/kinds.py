@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlnb._internals.recording import dict_version, gradient_settings, is_ordinary
+from rlnb._internals.recording import count_edits_of, dict_version, gradient_settings, is_ordinary
 from rlnb.recording.obstacles import Line
 from rlnb.recording.signature import is_plain
 
@@ -114,6 +114,8 @@ class Namespace:
     def __init__(self, live: dict[Any, Any], origin: Origin, has_items: bool = False) -> None:
         self.live, self.origin, self._has_items = live, origin, has_items
         self.before = live.copy() if type(live) is dict else dict(base_of(live).items(live))
+        if None not in self.before and type(live) is dict:
+            count_edits_of(live)
         self.version = dict_version(live)
         self.names: set[Any] = set()
         self.lines: dict[Any, Line | None] = {}  # where the user's code names each key

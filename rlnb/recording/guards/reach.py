@@ -181,6 +181,9 @@ class Reach:
         """Guard a class with its bases, so that a method that is added or replaced is noticed."""
         if kind not in self._classes:
             self._classes[kind] = spaces = []
+            if not is_library_class(kind):
+                bases = Entry(Attribute(kind, "__mro__"), kind.__mro__, Origin(kind.__name__))
+                self.entries[id(kind), "__mro__"] = bases
             for base in (each for each in kind.__mro__ if not each.__flags__ & _IMMUTABLE_TYPE):
                 (live,) = get_referents(vars(base))
                 if id(live) not in self.of_code:

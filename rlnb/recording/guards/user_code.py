@@ -7,7 +7,7 @@ cannot follow it. So all that it holds is guarded, and it must be of a kind on t
 
 import gc
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -53,6 +53,7 @@ class UserCode:
         self._stacks: dict[CodeType, _Stack] = defaultdict(_Stack)
         self._stack = _Stack()
         self._own_cells: set[str] = set()  # the variables of closures that this call makes
+        self._iterated: list[tuple[Any, Use]] = []  # items that loops have put on the stack
         self._untraced: dict[int, tuple[Any, Line | None]] = {}
 
     def enter(self, frame: FrameType) -> None:
@@ -75,6 +76,10 @@ class UserCode:
         for kind, value, _ in reads_by_offset(frame.f_code)[frame.f_lasti]:
             if kind == "chain":
                 self._follow(frame, value)
+            elif kind == "unpack an item":  # `value` says that it is within another, such as a pair
+                for item, use in list(self._iterated):
+                    if value or use is not Use.PAIRED:
+                        self._escape(item, is_whole=False)
             elif kind == "match":
                 self._ask_any_name()
             elif kind == "import":
@@ -87,7 +92,10 @@ class UserCode:
 
     def _follow(self, frame: FrameType, chain: Chain) -> None:
         value = self._variable(frame, chain.root) if chain.root else UNKNOWN
-        for link in chain.links:
+        for position, link in enumerate(chain.links, 1):
+            is_view = chain.use in (Use.VALUES, Use.PAIRED) and position == len(chain.links)
+            if is_view and type(value) in (dict, OrderedDict):
+                return self._look_into(value, chain.use)
             key = self._variable(frame, link.key) if type(link.key) is Variable else link.key
             if link.is_item or type(key) is not str:
                 self._escape(key)
@@ -96,10 +104,10 @@ class UserCode:
                 self._ask(key)
             else:
                 value = self._attribute(value, key)
-        if chain.use is Use.ANY:
-            self._escape(value)
-        elif chain.use is not Use.NONE:
+        if chain.use in (Use.ITERATED, Use.MEASURED):
             self._look_into(value, chain.use)
+        elif chain.use is not Use.NONE:
+            self._escape(value)
 
     def _variable(self, frame: FrameType, variable: Variable) -> Any:
         reach, name = self._reach, variable.name
@@ -213,12 +221,12 @@ class UserCode:
 
     def _look_into(self, value: Any, use: Use) -> None:
         """Guard which items a container has. What is read of each shows when that happens."""
-        if type(value) in (list, tuple, dict):
+        if type(value) in (list, tuple, dict, OrderedDict):
             self._origin_of(value)
             self._reach.opened.add(id(value))
-            for _, item in self._reach.items_of(value):
-                if use is Use.ITERATED and isinstance(item, (list, tuple)):  # it may be unpacked
-                    self._look_into(item, use)
+            for key, item in self._reach.items_of(value):
+                is_keyed = use is Use.ITERATED and isinstance(value, dict)
+                self._iterated += [] if use is Use.MEASURED else [(key if is_keyed else item, use)]
         elif use is Use.ITERATED or self._reach.origin_of(value):
             self._escape(value, is_whole=False)
 

@@ -28,6 +28,8 @@ class Use(Enum):
 
     ANY = auto()  # it stays on the stack, and anything may be done with it
     ITERATED = auto()  # its items go into variables
+    VALUES = auto()  # its last link is `values`, which is called and iterated
+    PAIRED = auto()  # the same with `items`
     MEASURED = auto()  # by `len`, `type` or `isinstance`
     NONE = auto()  # it is replaced, compared with None, or put into a variable
 
@@ -59,11 +61,14 @@ _KINDS = {
     "item": "BINARY_SUBSCR",
     "set item": "STORE_SUBSCR DELETE_SUBSCR",
     "call": "CALL CALL_FUNCTION CALL_METHOD",
-    "iterate": "GET_ITER UNPACK_SEQUENCE UNPACK_EX",
+    "iterate": "GET_ITER",
+    "unpack": "UNPACK_SEQUENCE UNPACK_EX",
+    "next": "FOR_ITER",
     "import": "IMPORT_NAME",
     "match": "MATCH_CLASS",
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_HEARD = ("chain", "unpack an item", "import", "match", "unknown")
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 
 
@@ -138,11 +143,11 @@ def _with_its_use(tokens: list[Token], n: int) -> Chain:
     builtin = callee.name if type(callee) is Variable and callee.is_global else ""
     if chain.use is Use.NONE or first.kind in ("assign", "is None"):
         return chain._replace(use=Use.NONE)
-    if first.kind == "iterate":
+    if first.kind in ("iterate", "unpack"):
         return chain._replace(use=Use.ITERATED)
     is_view = chain.links[-1:] in ((Link("items"),), (Link("values"),))
     if is_view and chain.root and _calls(first, 0) and second.kind == "iterate":
-        return Chain(chain.root, chain.links[:-1], Use.ITERATED)
+        return chain._replace(use=Use.PAIRED if chain.links[-1].key == "items" else Use.VALUES)
     if (builtin in ("len", "type") and _calls(first, 1)) or (
         builtin == "isinstance" and _is_open(first) and first.value.root and _calls(second, 2)
     ):
@@ -162,18 +167,19 @@ def _with_its_use(tokens: list[Token], n: int) -> Chain:
 
 @lru_cache(maxsize=4096)
 def reads_by_offset(code: CodeType) -> dict[int, list[Token]]:
-    """The "chain", "import", "match" and "unknown" tokens that start at each instruction."""
+    """The tokens that start at each instruction, and that the guards must hear of."""
     tokens = _joined([Token("other"), *_tokens(code)])
+    kinds = [token.kind for token in tokens]
     for n, token in enumerate(tokens):
         if token.kind == "chain":
             tokens[n] = token._replace(value=_with_its_use(tokens, n))
         elif token.kind == "assign":
             tokens[n] = Token("chain", Chain(token.value, (), Use.NONE), token.offsets)
+        elif token.kind == "unpack" and kinds[n - 1] not in ("chain", "call"):
+            tokens[n] = Token("unpack an item", kinds[n - 1] != "next", token.offsets)
     table: dict[int, list[Token]] = {}
     for token in tokens:
-        for offset in (
-            token.offsets if token.kind in ("chain", "import", "match", "unknown") else ()
-        ):
+        for offset in token.offsets if token.kind in _HEARD else ():
             table.setdefault(offset, []).append(token)
     return table
 

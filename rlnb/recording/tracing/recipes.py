@@ -23,6 +23,11 @@ def needs_gradients(tensor: Tensor) -> bool:
     return tensor.requires_grad and not has_spent_graph(tensor)
 
 
+def tensor_attribute() -> Obstacle:
+    cause = "A tensor that it is given, returns or stores has a Python attribute of its own."
+    return Obstacle(cause, "Keep that beside the tensor, in a dict or a dataclass.")
+
+
 def given_by(arguments: Arguments, tensors: int = 0, containers: int = 0) -> dict[int, Given]:
     """The recipe for each input, by its id, if so many others come before these."""
     given = {id(x): Given(False, n) for n, x in enumerate(arguments.containers, containers)}
@@ -75,6 +80,8 @@ class RecipeWriter:
                     "builds no autograd graph.",
                     "Call backward inside the function, and detach what it returns or keeps.",
                 )
+            if vars(value):
+                raise tensor_attribute()
             return self._log.view_of(value)
         if kind in (TensorDict, dict, OrderedDict) or is_record(kind):
             entries = contents_of(value)

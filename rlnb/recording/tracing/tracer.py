@@ -38,7 +38,7 @@ from rlnb.recording.tracing.direct_reads import DirectReads
 from rlnb.recording.tracing.eager_calls import EagerCall, EagerCalls
 from rlnb.recording.tracing.frames import line_in, listening, module_of
 from rlnb.recording.tracing.kernels import KernelLog
-from rlnb.recording.tracing.recipes import RecipeWriter, given_by, needs_gradients, snapshot
+from rlnb.recording.tracing.recipes import tensor_attribute, RecipeWriter, given_by, needs_gradients, snapshot
 
 aten = torch.ops.aten
 _OWN_CODE = ("rlnb.recording.tracing", "rlnb.recording.tape", "rlnb.lab.profiler")
@@ -141,6 +141,8 @@ class Tracer:
         self._hand_over(None, result, snapshots)
         if layouts != list(map(layout_of, self.arguments.tensors)):
             raise Obstacle("It reshapes an argument in place.", "Make a view of it instead.")
+        if any(map(vars, self.arguments.tensors)):
+            raise tensor_attribute()
         self._arrays.check(self.steps, [value for value, _ in self.reach.old.values()])
 
     def _hand_over(self, call: EagerCall | None, result: Any = None, snapshots: Any = ()) -> None:
