@@ -76,7 +76,7 @@ def program(seed):
         statements.append(f"step = {step}; given = {given}; result = {_fill(call, 'given')}")
         statements.append(f"shown = result, given, {_OBSERVED}")
     statements.append(f"shown = {read(root, len(levels))}")
-    return f"{_STATE}{needs}\n{define}", statements
+    return f"{needs}\n{define}", statements
 
 
 def _described(value):
@@ -103,9 +103,8 @@ def _run(setup, statements, wrap):
     return log
 
 
-def outcome(seed):
-    """ "replayed", "eager", "invalid" if the plain program raises at once, or a fault's story."""
-    setup, statements = program(seed)
+def compare(setup, statements):
+    """The number of replays, or None if the plain program raises at once. Raises if they part."""
     captured = []
 
     def capture(function):
@@ -114,16 +113,23 @@ def outcome(seed):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        expected = _run(setup, statements, lambda function: function)
+        expected = _run(_STATE + setup, statements, lambda function: function)
         if any(type(each) is str for each in expected[:2]):
-            return "invalid"
-        actual = _run(setup, statements, capture)
+            return None
+        actual = _run(_STATE + setup, statements, capture)
     for n, (a, b) in enumerate(zip(expected, actual, strict=True)):
-        if a != b:
-            story = [each for each in statements[:n] if not each.startswith(("shown", "step"))]
-            last = statements[max(0, n - 2) : n]
-            return "\n".join([f"# seed {seed}", setup.removeprefix(_STATE), *story, *last])
-    return "replayed" if captured[0].counts["replayed"] else "eager"
+        edits = [each for each in statements[:n] if not each.startswith(("shown", "step"))]
+        assert a == b, "\n".join([setup, *edits, *statements[max(0, n - 2) : n]])
+    return captured[0].counts["replayed"]
+
+
+def outcome(seed):
+    """One of "replayed", "eager" and "invalid", or else the program up to its fault."""
+    try:
+        replays = compare(*program(seed))
+    except AssertionError as fault:
+        return f"# seed {seed}\n{fault}"
+    return "invalid" if replays is None else "replayed" if replays else "eager"
 
 
 if __name__ == "__main__":

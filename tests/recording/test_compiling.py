@@ -80,3 +80,34 @@ def test_if_inductor_fails_the_tape_replays_uncompiled(monkeypatch):
     with pytest.warns(CaptureWarning, match="Inductor failed"):
         results = [function(torch.zeros(())) for _ in range(6)]
     assert len(set(map(float, results))) == 1 and function.counts["replayed"] == 4
+
+
+def test_a_compiled_step_that_is_wrong_is_caught(monkeypatch):
+    def one_too_many(graph, *_):
+        def run(*tensors):
+            graph(*tensors)
+            tensors[-1].add_(1), tensors[0].add_(1)
+
+        return run
+
+    monkeypatch.setattr("rlnb.recording.passes.inductor.inductor_compile", one_too_many)
+    plain, x = lambda x: x.sin().cos().tanh() + 1, torch.ones(2)
+    function = rlnb.capture(plain, compile=True)
+    with pytest.warns(CaptureWarning, match="its results differ"):
+        results = [function(x) for _ in range(6)]
+    assert all(torch.equal(each, plain(x)) for each in results)
+
+
+def test_a_compiled_snapshot_holds_the_old_value():
+    mean = torch.zeros(4, 6)
+
+    @rlnb.capture(compile=True)
+    def update(x):
+        old = mean.clone()
+        mean.mul_(0.9).add_(x)
+        return old, (mean - old).abs().mean()
+
+    for _ in range(6):
+        before = mean.clone()
+        assert torch.equal(update(torch.randn(4, 6))[0], before)
+    assert rlnb.explain(update).fast

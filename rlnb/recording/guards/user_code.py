@@ -293,7 +293,7 @@ class UserCode:
         if not isinstance(owner, type) and (space := self._attributes_of(owner)):
             space.is_whole = True
             self._reach.opened.add(id(space.live))
-        for base in kind.__mro__:
+        for base in (*kind.__mro__, *type(owner).__mro__):  # a class has its metaclass's too
             is_users = not is_library(str(base.__module__))
             names |= {
                 k for k, v in vars(base).items() if is_users or type(v) is MemberDescriptorType

@@ -74,3 +74,17 @@ def test_a_move_to_the_device_is_followed(device):
     for _ in range(4):
         result = forward(x.to(device))
         assert result.device == device and torch.equal(result.cpu(), expected)
+
+
+def test_what_the_backward_pass_reads_is_guarded(device):
+    gains = [1.0]
+
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: gradient * gains[0])
+
+    weight = torch.ones(2, device=device, requires_grad=True)
+    gradient = rlnb.capture(lambda: torch.autograd.grad(Scale.apply(weight).sum(), weight)[0])
+    for gains[0] in (1.0, 1.0, 1.0, 5.0, 5.0):
+        assert gradient().cpu().tolist() == gains * 2
+    assert gradient.counts["replayed"] == 2
