@@ -95,7 +95,8 @@ class Arguments:
     def _of_each(self, values: Any) -> tuple[Any, ...]:
         parts: list[Any] = []
         for value in values:
-            if type(value) is Tensor and value.layout is torch.strided:
+            # One with attributes of its own is an object like any other.
+            if type(value) is Tensor and value.layout is torch.strided and not value.__dict__:
                 self.tensors.append(value)
                 parts.append(layout_of(value))
             else:

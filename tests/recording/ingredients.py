@@ -3,6 +3,9 @@
 In a piece, `@` stands for the holder or the inner expression, and `$` for a new value.
 """
 
+# A program reads best on one line.
+# ruff: noqa: E501
+
 PRELUDE = """
 import array, collections, contextlib, contextvars, copy, dataclasses, enum, functools, heapq
 import itertools, json, logging, math, operator, queue, threading, types, typing, weakref
@@ -149,7 +152,7 @@ HOLDERS = [
     ("AttrDict(v=$)", _ATTRIBUTE + _KEY, _SET + _SET_KEY),
     ("OwnDict(v=$)", _ATTRIBUTE + _KEY, _SET + _SET_KEY),
     ("having(Missing(), $, 'default')", ["@['v']"], ["@.default = $", "@['v'] = $"]),
-    ("a_class($)", [*_ATTRIBUTE, "@().v", "vars(@)['v']"], _SET),
+    ("a_class($)", [*_ATTRIBUTE, "@().v", "vars(@)['v']", "@.__dict__[KEY]"], _SET),
     ("a_class($)()", [*_ATTRIBUTE, "type(@).v"], [*_SET, "type(@).v = $", "@.__class__ = a_class($)"]),
     ("type('Sub', (a_class($),), {})", _ATTRIBUTE, [*_SET, "@.__base__.v = $"]),
     ("type('Sub', (a_class($),), {})()", _ATTRIBUTE, ["type(@).__bases__ = (a_class($),)"]),

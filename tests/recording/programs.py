@@ -27,7 +27,9 @@ _OBSERVED = "state, rows, box, w, w.grad, len(seen)"
 
 
 def _fill(piece, holder="", value=""):
-    return piece.replace("@wrap", "\0").replace("@", holder).replace("$", value).replace("\0", "@wrap")
+    return (
+        piece.replace("@wrap", "\0").replace("@", holder).replace("$", value).replace("\0", "@wrap")
+    )
 
 
 def program(seed):
@@ -57,12 +59,16 @@ def program(seed):
     body = [f"x = {_fill(pick(unpack), 'given')}"]
     body += [f"y = x * {_fill(pick(ingredients.PLACES), read('root', len(levels)))}", extra]
     if rng.random() < 0.25:
-        number = pick(["2.0", "3.0", f"1.0 + float(torch.as_tensor({read('root', len(levels))}).sum())"])
+        number = pick(
+            ["2.0", "3.0", f"1.0 + float(torch.as_tensor({read('root', len(levels))}).sum())"]
+        )
         body.insert(pick([1, 3]), write("root", number))
     if argument_writes and rng.random() < 0.25:
         body.insert(pick([2, 3]), _fill(pick(argument_writes), "given"))
     body.append(pick(["return y.detach()", "return {'y': y.detach(), 'x': x}"]))
-    define = _fill(define, value=made(0, "2.0")).replace("BODY", "\n".join(f"    {x}" for x in body))
+    define = _fill(define, value=made(0, "2.0")).replace(
+        "BODY", "\n".join(f"    {x}" for x in body)
+    )
 
     statements, source = [], pick(ingredients.SOURCES)
     for step in range(14):
@@ -83,7 +89,11 @@ def _described(value):
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, (dict, list, tuple)) or hasattr(value, "__dataclass_fields__"):
-        items = value if isinstance(value, (list, tuple)) else getattr(value, "__dict__", value) or value
+        items = (
+            value
+            if isinstance(value, (list, tuple))
+            else getattr(value, "__dict__", value) or value
+        )
         return [*map(_described, items.items() if isinstance(items, dict) else items)]
     return snapshot(value), isinstance(value, torch.Tensor) and list(vars(value))
 

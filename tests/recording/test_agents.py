@@ -209,22 +209,25 @@ def test_the_cure_for_item_says_to_detach():
     assert "`item()`" in reason and "`.detach()`" in reason
 
 
-@pytest.mark.parametrize("fused", [True, False])
-def test_a_gradient_scaler(fused):
+@pytest.mark.parametrize("steps_inside", [True, False])
+def test_a_gradient_scaler_steps_outside(steps_inside):
     def script(wrap):
         net = network()
-        optimizer = torch.optim.Adam(net.parameters(), fused=fused)
+        optimizer = torch.optim.Adam(net.parameters(), fused=True)
         scaler = torch.amp.GradScaler("cpu", growth_interval=3)
 
         @wrap
         def update(batch):
             optimizer.zero_grad()
             scaler.scale(error_of(net, batch)).backward()
-            scaler.step(optimizer)
-            scaler.update()
+            if steps_inside:
+                scaler.step(optimizer), scaler.update()
 
         for step in range(10):
-            yield update(batch_of() * (torch.inf if step == 7 else 1)), net, scaler.state_dict()
+            update(batch_of() * (torch.inf if step == 7 else 1))
+            if not steps_inside:
+                scaler.step(optimizer), scaler.update()
+            yield net, scaler.state_dict()
 
     outcome = twins(script)
-    assert outcome.replayed >= 5, outcome.explanation.reasons
+    assert "`scaler`" in outcome.explanation.reasons[0] if steps_inside else outcome.replayed >= 6

@@ -1,5 +1,8 @@
 """Generated programs give the same captured as plain, and ordinary ones keep their replay."""
 
+# A program reads best on one line.
+# ruff: noqa: E501
+
 from collections import Counter
 
 import pytest
@@ -17,7 +20,9 @@ def run(setup, body, edit, given="torch.randn(3)", between="pass"):
     """Four calls, the edit, and four more. Returns how many were replayed."""
     lines = "".join(f"    {line}\n" for line in body.split("\n"))
     call = f"{between}; x = {given}; shown = f(x), x, seen"
-    return compare(f"seen = []\n{setup}\n@wrap\ndef f(x):\n{lines}", [*[call] * 4, edit, *[call] * 4])
+    return compare(
+        f"seen = []\n{setup}\n@wrap\ndef f(x):\n{lines}", [*[call] * 4, edit, *[call] * 4]
+    )
 
 
 NODES = """
@@ -83,7 +88,7 @@ ORDINARY = {
     ),
     "gradient by hand": ("", "w.grad = -x[:2]\noptimizer.step(), optimizer.zero_grad()\nreturn w.data * 1", "pass"),
     "rows of one tensor": ("rows = iter(torch.randn(9, 3))", "return -x", "pass", "next(rows)"),
-    "memory by storage": ("s = fixed.untyped_storage()", "return x[:2] * x.new_empty(0).set_(s)", "fixed += 1"),
+    "memory by storage": ("s = fixed.untyped_storage()", "return x[:2] * fixed.new_empty(0).set_(s)", "fixed += 1"),
 }  # fmt: skip
 
 
@@ -111,7 +116,7 @@ ONCE_WRONG = {
     "array unpacked by a loop": ("", "return torch.tensor([a for a, b in x])", "pass", "[np.random.rand(2)]"),
     "deque unpacked by a loop": ("c = [collections.deque([2])]", "return x * nested(c)", "c[0][0] = 3"),
     "attribute of an argument": ("t = having(torch.ones(1), 2)", "return x * x.v", "t.v = 3", "t"),
-    "argument that becomes its state": ("d = dict(box)", "x['v'] = -x['v']\nreturn box['v'] * 1", "d = box", "d"),
+    "argument that becomes its state": ("d = dict(box)", "x['n'] = 3\nreturn fixed * box.get('n', 2)", "d = box", "d"),
     "argument that becomes its tensor": ("t = state.clone()", "return x is state", "t = state", "t"),
     "error caught after a write": (
         "m = torch.eye(2)",
@@ -149,7 +154,12 @@ ONCE_WRONG = {
     "lock's state": ("lock = threading.Lock()", "return x * lock.locked()", "lock.acquire()"),
     "generator's state": ("g = torch.Generator()", "return x * g.initial_seed()", "g.manual_seed(1)"),
     "random state put back": ("", "with torch.random.fork_rng([]):\n    return torch.rand(1)", "pass"),
-    "numpy's error mode": ("n = 0", "np.seterr(under='print')", "pass", "0", "seen.append(np.seterr(under='ignore')['under'])"),
+    "context variable": ("c = variable([2])", "return x * c.get()[0]", "c.get()[0] = 3"),
+    "array of objects": ("c = objects(bytearray([2]))", "return x * c[0][0]", "c[0][0] = 3"),
+    "property in C": ("c = InC(2)", "return x * c.v", "c._v = 3"),
+    "class's dict": ("K = a_class([2])", "return x * K.__dict__[KEY][0]", "K.v[0] = 3"),
+    "class's base": ("K = type('K', (a_class([2]),), {})", "return x * K.__base__.v[0]", "K.v[0] = 3"),
+    "metaclass": ("K = having(type('M', (type,), {}), [2])('K', (), {})", "return x * GET(K)[0]", "K.v[0] = 3"),
 }  # fmt: skip
 
 

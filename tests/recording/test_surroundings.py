@@ -62,7 +62,6 @@ def test_a_breakpoint_is_reached_and_what_is_typed_stays_off_the_tape(calls):
 
 def test_while_one_thread_records_another_runs_eagerly():
     original, other = torch.overrides.has_torch_function, rlnb.capture(double)
-    other(X)
 
     @rlnb.capture
     def waits(x):
@@ -70,7 +69,7 @@ def test_while_one_thread_records_another_runs_eagerly():
         thread.start(), thread.join()
 
     waits(X), waits(X)
-    assert waits.counts["recorded"] == 1 and other.counts == Counter(eager=3)
+    assert waits.counts["recorded"] == 1 and other.counts == Counter(eager=2)
     assert torch.overrides.has_torch_function is original
 
 

@@ -42,6 +42,7 @@ _EFFECTS |= {"start_new_thread", "start_joinable_thread", "apply_", "map_", "map
 # These read what no guard covers: code in strings, all variables at once, addresses.
 _UNGUARDED = {"eval", "exec", "globals", "locals", "__import__", "id", "hash", "__subclasses__"}
 _UNGUARDED |= {"data_ptr", "untyped_storage", "storage_offset", "is_set_to", "getweakrefcount"}
+_QUEUES = ("Stream", "Event", "StreamBase", "EventBase")  # of a device
 # The switches of torch that are in the signature, or act before a kernel is chosen.
 _SWITCHES = ("grad_enabled", "autocast", "inference_mode", "default_dtype", "anomaly", "sdp_")
 _SWITCHES_IN_LIBRARIES = (*_SWITCHES, "_mode", "_stack", "view_replay", "multithreading", "_tls_")
@@ -103,10 +104,7 @@ def reads_any_attribute(value: Any) -> bool:
 def check_class(kind: type) -> None:
     """A class of objects that the user's code can make."""
     for base in bases_in_c(kind):
-        is_torchs = _package(base.__module__) == "torch" and base.__name__ not in (
-            "Stream",
-            "Event",
-        )
+        is_torchs = _package(base.__module__) == "torch" and not base.__name__.endswith(_QUEUES)
         if not (is_torchs or _package(base.__module__) in _PURE) or base is memoryview:
             raise left_out(f"{base.__module__}.{base.__name__}")
 
@@ -138,9 +136,6 @@ def check_c_function(function: Any, by_library: bool) -> None:
         is_allowed = any(each in name for each in (*_SWITCHES, "apply", "save_for", "mark_"))
     if not is_allowed:
         raise left_out(function.__qualname__ if isinstance(home, type) else name)
-
-
-_QUEUES = ("Stream", "Event", "StreamBase", "EventBase")  # of a device
 
 
 def _home_of(function: Any) -> Any:

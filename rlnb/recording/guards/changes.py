@@ -71,15 +71,9 @@ class Changes:
         `to_module` does so when it lends weights to a module that keeps its own in a TensorDict.
         """
         space = self._reach.namespaces.get(key_of(entry)[0])
-        if (
-            space is None
-            or entry.place.key in space.lines
-            or key_of(entry)[0] in self._reach.opened
-        ):
-            return False
-        return is_weights_tree(entry.value) and same(
-            tree_of(entry.value), tree_of(entry.place.get())
-        )
+        if space is None or entry.place.key in space.lines or id(space.live) in self._reach.opened:
+            return False  # the user's code could tell the two apart
+        return is_weights_tree(entry.value) and same(tree_of(entry.value), _tree_in(entry.place))
 
     def _changed(self, space: Namespace) -> list[Any]:
         live, before, reach = space.live, space.before, self._reach
@@ -140,9 +134,8 @@ class Changes:
         for space in reach.namespaces.values():
             own = [entry for (owner, _), entry in entries.items() if owner == id(space.live)]
             space.names.update(entry.place.key for entry in own)
-            skipped = [
-                e.place.key for e in own if e in carried or e in self._rebuilt
-            ] + self._irrelevant(space, own)
+            skipped = [e.place.key for e in own if e in carried or e in self._rebuilt]
+            skipped += self._irrelevant(space, own)
             unguarded += [space.before.get(key) for key in skipped]
             space.settle(skipped)
         guards: list[Any] = [*reach.namespaces.values(), *reach.contents.values()]
@@ -180,11 +173,7 @@ class Changes:
                 origin = space.origin_of(key)
                 cause = f"It reads `{origin.name}`, which {stepper} changes."
                 self.obstacles.append(Obstacle(cause, "Read it outside the function.", origin.line))
-        return (
-            [key for key in space.before if key not in space.names]
-            if call and not space.is_whole
-            else []
-        )
+        return list(space.before.keys() - space.names) if call and not space.is_whole else []
 
     def _reached_only_through(self, unguarded: list[Any], guards: list[Any]) -> set[int]:
         """The ids of the tensors and containers that no guard leads to."""

@@ -1,6 +1,7 @@
 """The kinds of guard. Each held when a tape was recorded, and must hold for it to be replayed."""
 
 import pickle
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
@@ -178,12 +179,20 @@ class Probe:
         read: Callable[[], Any] = partial(pickle.dumps, thing)
         if isinstance(thing, ContextVar):
             read = partial(thing.get, MISSING)
+        elif isinstance(thing, weakref.ref):
+            read = lambda: weakref.ref.__call__(thing) is None  # noqa: E731
         elif isinstance(thing, np.ndarray):
-            read = lambda: (thing.shape, thing.dtype.str, thing.tobytes())  # noqa: E731
+            read = partial(_contents_of_array, thing)
         return cls(read, read(), origin)
 
     def holds(self) -> bool:
         return same(self.value, self.read())
+
+
+def _contents_of_array(array: np.ndarray) -> tuple[Any, ...]:
+    # The bytes of an array of objects are addresses, which other objects could come to have.
+    values = tuple(array.flat) if array.dtype.hasobject else array.tobytes()
+    return array.shape, array.dtype.str, values
 
 
 class Weight:

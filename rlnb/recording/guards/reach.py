@@ -239,15 +239,20 @@ def is_wrapper(kind: type) -> bool:
 
 
 def held_by(value: Any) -> Iterator[Any]:
-    """What a wrapper, such as a bound method or a partial, holds."""
-    if not is_wrapper(type(value)):
+    """What an object in C, such as a bound method or a partial, holds outside any dict."""
+    kind = type(value)
+    if kind is ContextVar:
+        yield value.get(MISSING)
+    elif issubclass(kind, np.ndarray) and value.dtype.hasobject:
+        yield from value.flat
+    elif not is_wrapper(kind):
         return
-    if isinstance(value, weakref.ref):
+    elif isinstance(value, weakref.ref):
         yield weakref.ref.__call__(value)
     elif not isinstance(value, _WRAPPERS):
         yield value.function  # a captured function's tapes are not its state
     else:
-        own = type(value), getattr(value, "__dict__", None)
+        own = kind, getattr(value, "__dict__", None)
         for part in get_referents(value):
             if not isinstance(part, ModuleType) and not any(part is each for each in own):
                 yield part

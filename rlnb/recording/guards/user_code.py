@@ -7,9 +7,11 @@ cannot follow it. So all that it holds is guarded, and it must be of a kind on t
 
 import gc
 import sys
+import weakref
+from abc import ABCMeta, get_cache_token
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from types import (
     CodeType,
@@ -26,12 +28,19 @@ import numpy as np
 from torch import Tensor
 
 from rlnb.recording.guards import allow_list
-from rlnb.recording.guards.kinds import MISSING, Entry, Namespace, Origin
-from rlnb.recording.guards.reach import BY_VALUE, CONTAINERS, Reach, dict_of, held_by
+from rlnb.recording.guards.kinds import MISSING, Namespace, Origin, Probe
+from rlnb.recording.guards.reach import (
+    BY_VALUE,
+    CONTAINERS,
+    Reach,
+    dict_of,
+    held_by,
+    is_library_class,
+)
 from rlnb.recording.obstacles import Line, Obstacle, is_library
 from rlnb.recording.signature import is_plain
 from rlnb.recording.tracing.arrays import Arrays
-from rlnb.recording.tracing.bytecode import Chain, Use, Variable, reads_by_offset
+from rlnb.recording.tracing.bytecode import Chain, Link, Use, Variable, reads_by_offset
 
 UNKNOWN: Any = object()  # a value that only running code could give
 _FIELD: Any = type(Variable.name)  # of a named tuple
@@ -96,6 +105,8 @@ class UserCode:
             is_view = chain.use in (Use.VALUES, Use.PAIRED) and position == len(chain.links)
             if is_view and type(value) in (dict, OrderedDict):
                 return self._look_into(value, chain.use)
+            if link.given is not ... and type(value) is dict:
+                link = Link(link.given, is_item=True)
             key = self._variable(frame, link.key) if type(link.key) is Variable else link.key
             if link.is_item or type(key) is not str:
                 self._escape(key)
@@ -113,16 +124,16 @@ class UserCode:
         reach, name = self._reach, variable.name
         if variable.is_global:
             value = self._read(reach.globals_of(frame.f_globals), name)
-            return (
-                self._read(reach.globals_of(frame.f_builtins), name) if value is MISSING else value
-            )
+            if value is MISSING:
+                value = self._read(reach.globals_of(frame.f_builtins), name)
+            return value
         value = frame.f_locals.get(name, MISSING)
         if name in frame.f_code.co_freevars:
             cells = [each for each in reach.cells[name].values() if each.place.get() is value]
-            for place, before, _ in ((each.place, each.value, each.origin) for each in cells):
-                origin = Origin(name, self._line())
-                reach.entries.setdefault((id(place.owner), place.key), Entry(place, before, origin))
-                reach.mark(before, origin)
+            for cell in cells:
+                entry = replace(cell, origin=Origin(name, self._line()))
+                reach.entries.setdefault((id(cell.place.owner), cell.place.key), entry)
+                reach.mark(entry.value, entry.origin)
             if not cells and name not in self._own_cells:
                 raise untraced(f"the variable `{name}` of a function")
         return value
@@ -155,12 +166,17 @@ class UserCode:
         if isinstance(in_class, (MemberDescriptorType, GetSetDescriptorType)):
             if isinstance(owner, np.ndarray) and name not in _SHAPE:
                 self._escape(owner)
-            if isinstance(owner, (Tensor, type)):  # the function mode sees a tensor's
+            if isinstance(owner, Tensor):  # the function mode sees what is read
                 return kind if name == "__class__" else UNKNOWN
+            if isinstance(owner, type):
+                reach.mark(owner, Origin(owner.__name__))
+                if name == "__dict__":
+                    self._ask_any_name()
+                    self._escape(owner)
             return reach.attribute(owner, name)
         if isinstance(owner, type):
-            value = self._in_class(owner, name)
-            in_class, value = (in_class, MISSING) if value is MISSING else (value, MISSING)
+            own, value = self._in_class(owner, name), MISSING
+            in_class = in_class if own is MISSING else own  # which goes before its metaclass's
         elif space := self._attributes_of(owner):
             value = self._read(space, name)
         else:
@@ -172,9 +188,8 @@ class UserCode:
             return UNKNOWN if is_intercepted or in_class is MISSING else in_class
         if type(in_class) is _FIELD:
             return in_class.__get__(owner)
-        # A property runs in a frame of its own. A method in C can do anything with its object.
         self._escape(in_class)
-        if isinstance(in_class, allow_list.C_FUNCTIONS):
+        if _hands_its_owner_to_c(in_class):
             self._escape(owner, is_whole=False)
         return UNKNOWN
 
@@ -232,16 +247,12 @@ class UserCode:
 
     def _escape(self, value: Any, is_whole: bool = True) -> None:
         """`is_whole` says that the value itself is on the stack, and not one of its methods."""
-        reach, stack, waiting, seen = self._reach, self._stack, [value], set()
+        reach, stack, waiting = self._reach, self._stack, [value]
+        seen = {id(MISSING), id(UNKNOWN)}
         while waiting:
             value = waiting.pop()
             kind: Any = type(value)
-            if (
-                (is_plain(kind) and not isinstance(value, Enum))
-                or value is MISSING
-                or value is UNKNOWN
-                or id(value) in seen
-            ):
+            if id(value) in seen or (is_plain(kind) and not isinstance(value, Enum)):
                 continue
             seen.add(id(value))
             is_old = id(value) in reach.old
@@ -254,16 +265,18 @@ class UserCode:
                 allow_list.check_c_function(value, by_library=False)
             elif isinstance(value, type):
                 allow_list.check_class(value)
-            elif issubclass(kind, BY_VALUE):
+                if isinstance(value, ABCMeta):  # `isinstance` asks which classes are registered
+                    token = Probe(get_cache_token, get_cache_token(), Origin("abc"))
+                    reach.probes.setdefault((id(ABCMeta), ""), token)
+            elif issubclass(kind, (*BY_VALUE, weakref.ref)):
                 reach.note_value(value)
-                waiting += value.flat if getattr(value, "dtype", None) == np.dtype(object) else ()
             reach.classes_of(value if isinstance(value, type) else kind)
             if issubclass(kind, CONTAINERS):
                 reach.opened.add(id(value))
                 waiting += [part for pair in reach.items_of(value) for part in pair]
             if hasattr(kind, "default_factory") and issubclass(kind, dict):
                 waiting.append(reach.attribute(value, "default_factory"))
-            waiting += held_by(value)
+            waiting += held_by(value) if is_library_class(kind) else [*held_by(value), kind]
             if allow_list.reads_any_attribute(value):
                 self._ask_any_name()
             if id(value) not in stack.escaped or not is_old:
@@ -329,6 +342,14 @@ class UserCode:
             can_change = not isinstance(value, (tuple, frozenset)) and not callable(value)
             if key not in own and can_change and gc.is_tracked(value):
                 raise untraced(f"a {type(value).__name__}", line)
+
+
+def _hands_its_owner_to_c(descriptor: Any) -> bool:
+    """Python code runs in a frame of its own, which is traced. Code in C can read anything."""
+    if isinstance(descriptor, (staticmethod, classmethod)):
+        return False
+    getter = descriptor.fget if isinstance(descriptor, property) else type(descriptor).__get__
+    return type(getter) is not FunctionType
 
 
 def untraced(what: str, line: Line | None = None) -> Obstacle:

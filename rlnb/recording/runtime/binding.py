@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlnb._internals.recording import bump_versions
+from rlnb.recording.guards.changes import subject_of
 from rlnb.recording.guards.checking import Guards
 from rlnb.recording.guards.kinds import Probe
 from rlnb.recording.program.handover import Handover
@@ -34,6 +35,7 @@ class Binding:
         # A replay cannot tell two inputs apart that were one object, nor the other way round.
         ids = list(map(id, given + recording.old_inputs))
         self._distinct = len(set(ids))
+        self._guarded = set(map(subject_of, recording.guards)).difference(ids)
         self._twins = [(ids.index(key), n) for n, key in enumerate(ids) if ids.index(key) < n]
 
         handovers = [step for step in program.steps if isinstance(step, Handover)]
@@ -57,7 +59,8 @@ class Binding:
         elif not (given := arguments.tensors + arguments.containers):
             return given
         every = given + self.recording.old_inputs
-        is_alike = len(set(map(id, every))) == self._distinct
+        ids = set(map(id, every))
+        is_alike = len(ids) == self._distinct and ids.isdisjoint(self._guarded)
         if self._twins:
             is_alike = is_alike and all(every[a] is every[b] for a, b in self._twins)
         return given if is_alike and self._overlaps.are_as_recorded(given) else None

@@ -62,17 +62,11 @@ class Arrays:
         for tensor, copy, line in self._shared:
             if not torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True):
                 raise Obstacle(cause, cure, line)
+        arrays = [each for each in old if isinstance(each, np.ndarray)]
         for step in steps if self._borrowed else ():
             if isinstance(step, Handover):
-                handed = [
-                    self._borrowed[slot].numpy() for slot in step.reads & self._borrowed.keys()
-                ]
-                if any(
-                    np.may_share_memory(a, b)
-                    for a in handed
-                    for b in old
-                    if isinstance(b, np.ndarray)
-                ):
+                handed = [self._borrowed[n].numpy() for n in step.reads & self._borrowed.keys()]
+                if any(np.may_share_memory(a, b) for a in handed for b in arrays):
                     cause = "It returns or stores a tensor that shares memory with a NumPy array."
                     raise Obstacle(cause, "Clone it.")
             elif any(view.slot in self._borrowed for view in step.edited):

@@ -21,6 +21,7 @@ class Variable(NamedTuple):
 class Link(NamedTuple):
     key: Any  # a constant, or the Variable that holds it
     is_item: bool = False
+    given: Any = ...  # the key with which the method `get` is called
 
 
 class Use(Enum):
@@ -152,16 +153,19 @@ def _with_its_use(tokens: list[Token], n: int) -> Chain:
         builtin == "isinstance" and _is_open(first) and first.value.root and _calls(second, 2)
     ):
         return chain._replace(use=Use.MEASURED)
-    has_default = (second.kind == "constant" or _key_of(second) is not ...) and _calls(third, 3)
-    if (
-        builtin in ("getattr", "hasattr")
-        and chain.root
-        and _key_of(first) is not ...
-        and (_calls(second, 2) or has_default)
-    ):
+    if not chain.root or (key := _key_of(first)) is ...:
+        return chain
+
+    def is_called_with_key(arguments: int) -> bool:
+        has_default = _key_of(second) is not ... and _calls(third, arguments + 1)
+        return has_default or _calls(second, arguments)
+
+    if chain.links[-1:] == (Link("get"),) and is_called_with_key(1):
+        return chain._replace(links=(*chain.links[:-1], Link("get", given=key)))
+    if builtin in ("getattr", "hasattr") and is_called_with_key(2):
         tokens[n - 1] = tokens[n - 1]._replace(value=Chain(callee, (), Use.NONE))
         use = Use.ANY if builtin == "getattr" else Use.NONE
-        return Chain(chain.root, (*chain.links, Link(_key_of(first))), use)
+        return Chain(chain.root, (*chain.links, Link(key)), use)
     return chain
 
 

@@ -14,16 +14,9 @@ from rlnb.recording.program.slots import leaves
 _READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
 # These take sizes or positions from a tensor of integers.
 _READ_SIZES = {"tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-_READ_SELF = {
-    "__float__",
-    "__int__",
-    "__index__",
-    "__complex__",
-    "__repr__",
-    "__format__",
-    "tolist",
-}
-SHARE_SELF = {"numpy", "__array__", "__dlpack__"}
+_READ_SELF = {"__float__", "__int__", "__index__", "__complex__"}
+_READ_SELF |= {"__repr__", "__format__", "tolist"}
+_SHARE_SELF = {"numpy", "__array__", "__dlpack__"}
 _ATTRIBUTES = {EDIT_COUNTER: "edit count", Tensor.grad: "gradient"}
 
 
@@ -41,8 +34,8 @@ class DirectReads(TorchFunctionMode):
         if name in ("__get__", "__set__", "__delete__"):
             if what := _ATTRIBUTES.get(func.__self__):
                 self.note(what, args[0])
-        elif name in SHARE_SELF or name in _READ_SELF:
-            self.note("memory" if name in SHARE_SELF else "values", args[0])
+        elif name in _SHARE_SELF or name in _READ_SELF:
+            self.note("memory" if name in _SHARE_SELF else "values", args[0])
         elif name in _READ_LISTS or name in _READ_SIZES:
             for tensor in _read_from(name, [*args, *kwargs.values()]):
                 self.note("values", tensor)

@@ -79,10 +79,8 @@ class EagerCalls:
         variables = frame.f_locals
         given = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
         if code.co_name == "synchronize":
-            function: Any = (
-                frame.f_globals.get("synchronize") if module.startswith("torch.") else None
-            )
-            is_wait = getattr(function, "__code__", None) is code
+            function: Any = frame.f_globals.get("synchronize")
+            is_wait = module.startswith("torch.") and getattr(function, "__code__", None) is code
             return EagerCall(function, tuple(given), torch.is_grad_enabled()) if is_wait else None
         given += [*variables.get("args", ()), *variables.get("kwargs", ())] if not given else []
         if not given or not isinstance(given[0], _STEPPERS):

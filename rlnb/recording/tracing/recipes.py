@@ -24,7 +24,7 @@ def needs_gradients(tensor: Tensor) -> bool:
 
 
 def tensor_attribute() -> Obstacle:
-    cause = "A tensor that it is given, returns or stores has a Python attribute of its own."
+    cause = "It sets a Python attribute on a tensor that it is given, returns or stores."
     return Obstacle(cause, "Keep that beside the tensor, in a dict or a dataclass.")
 
 

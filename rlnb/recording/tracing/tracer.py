@@ -38,7 +38,13 @@ from rlnb.recording.tracing.direct_reads import DirectReads
 from rlnb.recording.tracing.eager_calls import EagerCall, EagerCalls
 from rlnb.recording.tracing.frames import line_in, listening, module_of
 from rlnb.recording.tracing.kernels import KernelLog
-from rlnb.recording.tracing.recipes import tensor_attribute, RecipeWriter, given_by, needs_gradients, snapshot
+from rlnb.recording.tracing.recipes import (
+    RecipeWriter,
+    given_by,
+    needs_gradients,
+    snapshot,
+    tensor_attribute,
+)
 
 aten = torch.ops.aten
 _OWN_CODE = ("rlnb.recording.tracing", "rlnb.recording.tape", "rlnb.lab.profiler")
@@ -189,6 +195,10 @@ class Tracer:
 
     def _note_read(self, what: str, tensor: Tensor) -> None:
         if what == "gradient":
+            if any(tensor is each for each in self.arguments.tensors):
+                raise Obstacle(
+                    "It uses an argument's `grad`.", "Pass or return it by itself."
+                )
             self.reach.note_gradient(tensor)
         elif what == "edit count":
             self.reach.note_edit_count(tensor)
