@@ -111,11 +111,10 @@ import os, pathlib, time
 from IPython.core.interactiveshell import InteractiveShell
 
 def write(gain):
-    pathlib.Path("agent.py").write_text(
-        f"import rlnb, torch\\n@torch.no_grad()\\ndef helper(x): return x * {gain}\\n"
-        f"@rlnb.capture\\ndef step(x): return x * {gain}\\n"
-    )
-    os.utime("agent.py", (time.time() + 9 * gain,) * 2)
+    for name, decorator in ("helper", "torch.no_grad()"), ("step", "rlnb.capture"):
+        source = f"import rlnb, torch\\n@{decorator}\\ndef {name}(x): return x * {gain}\\n"
+        pathlib.Path(f"{name}s.py").write_text(source)
+        os.utime(f"{name}s.py", (time.time() + 9 * gain,) * 2)
 
 def run(*cells):
     for cell in cells:
@@ -124,7 +123,8 @@ def run(*cells):
 write(2)
 run("%load_ext autoreload", "%autoreload 2", '''
 import logging, rlnb, torch, torch.nn.functional as F
-from agent import helper, step
+from helpers import helper
+from steps import step
 x, logger = torch.ones(1), logging.getLogger("run")
 functions = step, rlnb.capture(lambda x: helper(x)), rlnb.capture(lambda x: F.mse_loss(x, -x))
 [each(x) for each in functions * 4];
