@@ -13,7 +13,7 @@ from tests.recording.programs import compare, outcome
 def test_a_share_of_the_generated_programs():
     outcomes = Counter(map(outcome, range(120)))
     assert outcomes.keys() <= {"replayed", "eager", "invalid"}, "\n\n".join(outcomes)
-    assert outcomes["replayed"] >= 50
+    assert outcomes["replayed"] >= 40
 
 
 def run(setup, body, edit, given="torch.randn(3)", between="pass"):
@@ -157,6 +157,7 @@ ONCE_WRONG = {
     "context variable": ("c = variable([2])", "return x * c.get()[0]", "c.get()[0] = 3"),
     "array of objects": ("c = objects(bytearray([2]))", "return x * c[0][0]", "c[0][0] = 3"),
     "property in C": ("c = InC(2)", "return x * c.v", "c._v = 3"),
+    "slot's descriptor": ("c = Slots(2)", "return x * Slots.v.__get__(c)", "c.v = 3"),
     "class's dict": ("K = a_class([2])", "return x * K.__dict__[KEY][0]", "K.v[0] = 3"),
     "class's base": ("K = type('K', (a_class([2]),), {})", "return x * K.__base__.v[0]", "K.v[0] = 3"),
     "metaclass": ("K = having(type('M', (type,), {}), [2])('K', (), {})", "return x * GET(K)[0]", "K.v[0] = 3"),

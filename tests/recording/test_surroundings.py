@@ -123,10 +123,10 @@ def run(*cells):
 write(2)
 run("%load_ext autoreload", "%autoreload 2", '''
 import logging, rlnb, torch, torch.nn.functional as F
-from helpers import helper
+import helpers
 from steps import step
 x, logger = torch.ones(1), logging.getLogger("run")
-functions = step, rlnb.capture(lambda x: helper(x)), rlnb.capture(lambda x: F.mse_loss(x, -x))
+functions = [step, *map(rlnb.capture, [lambda x: helpers.helper(x), lambda x: F.mse_loss(x, -x)])]
 [each(x) for each in functions * 4];
 ''')
 write(3)

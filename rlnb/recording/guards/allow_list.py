@@ -68,7 +68,7 @@ _KINDS = {
 # With one of these, code can read an attribute whose name does not stand in it.
 _BY_ANY_NAME = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "format", "format_map"}
 _BY_ANY_NAME |= {"__getattribute__", "__setattr__", "__delattr__", "__dir__", "__getstate__"}
-_BY_ANY_NAME |= {"__reduce__", "__reduce_ex__", "attrgetter", "methodcaller"}
+_BY_ANY_NAME |= {"__reduce__", "__reduce_ex__", "__get__", "__set__", "attrgetter", "methodcaller"}
 
 
 def _package(module: Any) -> str:

@@ -187,7 +187,7 @@ class UserCode:
         if type(in_class) is FunctionType or not hasattr(type(in_class), "__get__"):
             return UNKNOWN if is_intercepted or in_class is MISSING else in_class
         if type(in_class) is _FIELD:
-            return in_class.__get__(owner)
+            return in_class if isinstance(owner, type) else in_class.__get__(owner)
         self._escape(in_class)
         if _hands_its_owner_to_c(in_class):
             self._escape(owner, is_whole=False)
