@@ -231,7 +231,7 @@ class UserCode:
         if issubclass(kind, Iterator):
             cause = f"It can advance the iterator `{origin.name}`."
             raise Obstacle(cause, "Take the next item outside the function, and pass it in.")
-        cause = f"It uses `{origin.name}`, a {kind.__name__}, in which no guard can see a change."
+        cause = f"It uses `{origin.name}`, and no guard can see a change in this {kind.__name__}."
         raise Obstacle(cause, "Use it outside the function, and pass tensors or numbers in.")
 
     def _look_into(self, value: Any, use: Use) -> None:
