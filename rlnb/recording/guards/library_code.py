@@ -56,7 +56,7 @@ def names_in(code: CodeType, asked_for: str | None = None) -> Names:
 class LibraryCode:
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
-        self._followed: set[tuple[int, Names]] = set()
+        self._followed: set[Any] = set()  # ids of objects, each with the names asked of it
         self._caches: dict[int, Any] = {}
 
     @staticmethod
