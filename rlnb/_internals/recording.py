@@ -18,6 +18,7 @@ __all__ = [
     "PASSES_THROUGH",
     "TENSOR_CLASSES",
     "InferenceMode",
+    "assert_async",
     "bookkeeping_of",
     "bump_versions",
     "count_edits_of",
@@ -54,6 +55,7 @@ BINDINGS = (_C._VariableFunctions, _C._nn, _C.TensorBase)
 InferenceMode = _C._InferenceMode
 set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
+assert_async = torch._assert_async
 bump_versions = _C._increment_version
 without_function_modes = _C.DisableTorchFunction
 without_dispatch_modes = _C._DisableTorchDispatch

@@ -35,6 +35,7 @@ class Agent:
     advantage: GAE | None
     update: Callable[[TensorDictBase], None]
     frames: int = 0
+    collector: Any = None  # of which `batches` is an iterator
 
 
 def make_agent(task: Task, use: Collection[str] = (), seed: int = 0) -> Agent:
@@ -75,7 +76,7 @@ def make_agent(task: Task, use: Collection[str] = (), seed: int = 0) -> Agent:
         storage=LazyTensorStorage(capacity), sampler=sampler, batch_size=task.batch_size
     )
     parts = policy, exploration, iter(collector), buffer, loss, optimizer, updater, advantage
-    return Agent(task, *parts, rlnb.capture(update) if "capture" in use else update)
+    return Agent(task, *parts, rlnb.capture(update) if "capture" in use else update, 0, collector)
 
 
 def backward(losses: TensorDictBase) -> None:

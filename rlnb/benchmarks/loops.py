@@ -64,7 +64,7 @@ def _peer(make: Callable[[Task], Peer], task: Task, updates: int) -> Candidate:
     return Candidate(partial(train_peer, task.frames_for(updates)), check=False)
 
 
-def _stock_modes(task: Task) -> dict[str, Task]:
+def stock_modes(task: Task) -> dict[str, Task]:
     """Each way in which stock TorchRL can run the task. The faster is the baseline."""
     modes = {"torchrl": task}
     if task.vmap:  # DQN has a single critic, and vmap cannot run the recurrent agent's LSTMs.
@@ -76,7 +76,7 @@ def _stock_modes(task: Task) -> dict[str, Task]:
 
 def loop_candidates(task: Task, updates: int = UPDATES) -> dict[str, Candidate]:
     """The contenders that need no compiler."""
-    candidates = {name: training(mode, (), updates) for name, mode in _stock_modes(task).items()}
+    candidates = {name: training(mode, (), updates) for name, mode in stock_modes(task).items()}
     candidates["rlnb"] = training(task, ALL_TECHNIQUES, updates)
     if task.name != RECURRENT.name and find_spec("stable_baselines3"):
         candidates["sb3"] = _peer(make_sb3, task, updates)
@@ -91,7 +91,7 @@ def _with_compiled_loss(update: partial[None]) -> partial[None]:
 
 def compiled_candidates(task: Task, updates: int = UPDATES) -> dict[str, Candidate]:
     """The contenders that compile. They do so in their first call, which is not timed."""
-    candidates = {name: training(mode, (), updates) for name, mode in _stock_modes(task).items()}
+    candidates = {name: training(mode, (), updates) for name, mode in stock_modes(task).items()}
     others = [name for name in ALL_TECHNIQUES if name != "capture"]
     candidates["rlnb"] = training(task, others, updates, partial(rlnb.capture, compile=True))
     # Forget earlier rows, whose versions of the same functions would count toward a limit.

@@ -16,6 +16,7 @@ from rlnb.benchmarks import (
     replay,
     rollouts,
     specs,
+    stacks,
     subsequence,
     targets,
     updates,
@@ -32,6 +33,15 @@ def _loop(task: Task, details: str) -> Benchmark:
 def _compiled_loop(task: Task) -> Benchmark:
     make, title = partial(loops.compiled_candidates, task), f"{task.title}, with compile=True"
     return Benchmark(f"compiled/loop-{task.name}", title, make, check=loops.same_outcome, rounds=31)
+
+
+def _stack(task: Task, seeds: int, compile: bool = False, **grid: list[float]) -> Benchmark:
+    members = seeds * len(grid.get("lr", [0]))
+    name = f"{'compiled/stack-' if compile else 'stack/'}{task.name}-{'grid' if grid else members}"
+    title = f"{task.title}, {members} members{', 4 learning rates' * bool(grid)}"
+    make = partial(stacks.stack_candidates, task, seeds, compile, **grid)
+    title += ", with compile=True" * compile
+    return Benchmark(name, title, make, check=loops.same_outcome, rounds=7)
 
 
 def _update(name: str, agent: str, note: str = "", **options: Any) -> Benchmark:
@@ -71,6 +81,10 @@ ROWS = [
     _loop(SAC_256, "(batch 256, update every step), 16 updates"),
     _loop(RECURRENT, "(LSTM 32, 32 episodes of 10 steps), 16 updates"),
     *map(_compiled_loop, (DQN, PPO, SAC, SAC_256)),
+    *(_stack(DQN, 32), _stack(DQN, 8), _stack(DQN, 8, lr=[1e-3, 5e-4, 2e-4, 1e-4])),
+    *(_stack(PPO, 32), _stack(stacks.TORCH_PPO, 32), _stack(SAC, 16), _stack(SAC_256, 8)),
+    *(_stack(task, 32, compile=True) for task in (DQN, PPO, stacks.TORCH_PPO)),
+    _stack(SAC, 16, compile=True),
     _update("capture/dqn", "DQN"),
     _update("capture/sac", "SAC", batch=256),
     _update("capture/sac-256", "SAC", width=256, batch=256),

@@ -112,8 +112,8 @@ def build_sac(task: Task) -> Parts:
     return Parts(env, actor, loss)
 
 
-def build_ppo(task: Task) -> Parts:
-    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+def build_ppo(task: Task, make_env: Callable[[], EnvBase] | None = None) -> Parts:
+    env = make_env() if make_env else GymEnv("CartPole-v1", categorical_action_encoding=True)
     actor = ProbabilisticActor(
         TensorDictModule(mlp(4, 2, task.width), ["observation"], ["logits"]),
         in_keys=["logits"],

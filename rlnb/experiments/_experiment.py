@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +18,7 @@ from rlnb.experiments._watching import Watch, watching
 from rlnb.seeding import seeded
 
 Group = list[Planned]  # the runs that one job makes together
+_MOST_IN_A_STACK = 32  # more gain little, and an interrupt loses all of a stack's runs
 
 
 class Interrupted(KeyboardInterrupt):
@@ -49,7 +51,8 @@ def experiment(
         folder: where to keep each run as it ends. A repeated call makes only the missing runs.
         workers: how many runs go at once, each in a process of its own; by default, enough for
             every core. With 1 they run in this process, where a debugger reaches them.
-        build: if given, a run is ``function(*build(seed=seed, **settings))``.
+        build: if given, a run is ``function(*build(seed=seed, **settings))``. Runs that can go
+            together are then made as one, by `rlnb.stack`.
         threads: torch's threads in each run. Rounding depends on it, so it does not follow
             ``workers``.
         on_change: what to do with stored runs if the code has been edited since. "keep" uses
@@ -79,6 +82,9 @@ def experiment(
         finally:
             if workers == 1 and store is not None:
                 _note_own_changes(code, function, build)
+    for why, count in runner.why_singly.items():
+        if why:
+            warnings.warn(f"{count} runs were not stacked: {why}.", stacklevel=2)
     results = _results(wanted, done)
     if results.failures:
         count, first = len(results.failures), results.failures[0]
@@ -103,19 +109,36 @@ class _Runner:
         self.function, self.build, self.workers, self.numerics = function, build, workers, numerics
         self.store, self.done, self.watch = store, done, watch
         self.bad_row: str | None = None
+        self.stacks = build is not None
+        self.why_singly: Counter[str] = Counter()
 
     def make(self, missing: list[Planned]) -> None:
         # Seed by seed, so that an unfinished experiment has as many runs of each setting.
         places = {seed: at for at, seed in enumerate(dict.fromkeys(x.run.seed for x in missing))}
         missing = sorted(missing, key=lambda each: places[each.run.seed])
-        while groups := [[each] for each in missing if each.run.name not in self.done]:
+        while groups := self._grouped([x for x in missing if x.run.name not in self.done]):
             make = self._here if self.workers == 1 else self._in_workers
             with closing(make(groups)) as finished:
                 for number, outcomes in finished:
+                    if len(outcomes) > 1 and outcomes[0].seconds is None:
+                        self.stacks = False  # its worker died, and only single runs can say whose
+                        continue
                     for each, outcome in zip(groups[number], outcomes, strict=True):
                         self._keep(each.run, outcome)
             if self._is_hopeless():
                 raise BadRow(self.bad_row)
+
+    def _grouped(self, missing: list[Planned]) -> list[Group]:
+        """With a `build`, each worker gets as many runs as it may be able to stack."""
+        if not (self.stacks and missing):
+            return [[each] for each in missing]
+        from joblib import cpu_count
+
+        workers = self.workers or max(1, cpu_count() // self.numerics.threads)
+        count = workers * -(-len(missing) // (workers * _MOST_IN_A_STACK))
+        size = -(-len(missing) // count)
+        groups = (missing[start : start + size] for start in range(0, len(missing), size))
+        return [sorted(group, key=lambda each: each.run.key) for group in groups]
 
     def _is_hopeless(self) -> bool:
         """A bad row, and no good run: the next runs would only end in the same way."""
@@ -161,6 +184,7 @@ class _Runner:
             versions=outcome.versions,
         )
         self.bad_row = self.bad_row or outcome.bad_row
+        self.why_singly[outcome.why_singly] += 1
         if self.store is not None:
             try:
                 self.store.write(run)

@@ -20,8 +20,10 @@ import numpy as np
 import torch
 
 from rlnb.experiments._run import BadRow, Row, as_row
+from rlnb.experiments._stacks import stacks_of
 from rlnb.lab._machine import using_threads
 from rlnb.seeding import seeded
+from rlnb.stacking import Agents
 
 _PACKAGES = ("rlnb", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "stable_baselines3")
 _SECONDS_BETWEEN_REPORTS = 0.5
@@ -76,6 +78,7 @@ class Outcome:
     traceback: str | None = None
     bad_row: str | None = None
     seconds: float | None = None
+    why_singly: str = ""
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -84,7 +87,53 @@ Report = Callable[[int, list[Row]], None]  # called with a member's index and it
 
 def run_job(work: Work, numerics: Numerics, report: Report) -> list[Outcome]:
     """An outcome for each member of the job."""
-    return [_run_alone(work, index, numerics, report) for index in range(len(work.members))]
+    outcomes: dict[int, Outcome] = {}
+    singly: dict[int, str] = {}  # each with the reason, if there is one to give
+    waiting = list(range(len(work.members))) if work.build else []
+    while work.build and waiting:
+        settings = {n: {k: _copy(v) for k, v in work.members[n].items()} for n in waiting}
+        waiting = []
+        with numerics.applied():
+            for numbers, agents in stacks_of(work.build, settings, singly):
+                try:
+                    outcomes |= _run_stacked(work, numbers, agents, numerics, report)
+                except (Exception, SystemExit) as error:
+                    # One member's error costs only that member. Any other is the loop's.
+                    member = vars(error).get("member")
+                    failed = numbers if member is None else [numbers[member]]
+                    cause = f"in a stack, the loop raised {type(error).__name__}: {error}"
+                    singly |= dict.fromkeys(failed, cause if member is None else "")
+                    waiting += [number for number in numbers if number not in failed]
+    for number in range(len(work.members)):
+        if number not in outcomes:
+            outcome = outcomes[number] = _run_alone(work, number, numerics, report)
+            outcome.why_singly = "" if outcome.traceback else singly.get(number, "")
+    return [outcomes[number] for number in sorted(outcomes)]
+
+
+def _run_stacked(
+    work: Work, numbers: list[int], agents: Agents, numerics: Numerics, report: Report
+) -> dict[int, Outcome]:
+    found = versions() | {"threads": str(numerics.threads)}
+    outcomes = {number: Outcome(versions=found) for number in numbers}
+    started = due = perf_counter()
+    reported = 0
+    for given in _rows_of(agents.run(work.function)):
+        columns = {
+            k: v.unbind() if torch.is_tensor(v) else [v] * len(agents) for k, v in given.items()
+        }
+        for member, number in enumerate(numbers):
+            row = {key: column[member] for key, column in columns.items()}
+            outcomes[number].rows.append(as_row(row, work.members[number]))
+        if perf_counter() >= due:
+            for number, outcome in outcomes.items():
+                report(number, outcome.rows[reported:])
+            reported, due = len(outcome.rows), perf_counter() + _SECONDS_BETWEEN_REPORTS
+    if not any(outcomes[numbers[0]].rows):
+        raise BadRow("The function gave no numbers.")
+    for outcome in outcomes.values():
+        outcome.seconds = (perf_counter() - started) / len(agents)
+    return outcomes
 
 
 def _run_alone(work: Work, index: int, numerics: Numerics, report: Report) -> Outcome:

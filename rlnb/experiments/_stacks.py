@@ -1,6 +1,7 @@
-"""`stack`: the members of a grid, built and checked."""
+"""The members of a grid, built and checked: as one `stack`, or as the stacks of an experiment."""
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from rlnb.experiments._planning import check_takes, plan
@@ -41,3 +42,63 @@ def stack(
         members.append(Member.built_by(build, each))
         first.check_alike(members[-1])
     return Agents(members)
+
+
+_FEWEST = 3  # members, below which a stack gains too little to repay its recording
+_MOST_WEIGHTS = 150_000  # in a member, beyond which the time goes on arithmetic, stacked or not
+
+
+def why_not_stack(first: Member) -> str | None:
+    """Why members like this one are better run singly, if they are."""
+    if not first.has_captured:
+        return "build returns no function from rlnb.capture, so a stack would gain nothing"
+    if first.weights > _MOST_WEIGHTS:
+        return f"with {first.weights:,} weights in each, a stack would be no faster"
+    if _most_in_a_stack(first) < _FEWEST:
+        return "a stack would not fit in memory"
+    return None
+
+
+def _most_in_a_stack(member: Member) -> int:
+    return member.most_that_fit() // max(2, os.cpu_count() or 1)  # every core may hold a stack
+
+
+def stacks_of(
+    build: Callable[..., Any], settings: dict[int, dict[str, Any]], singly: dict[int, str]
+) -> Iterator[tuple[list[int], Agents]]:
+    """Stacks of the runs that can go together, each with its runs' numbers.
+
+    The other runs are put into `singly`, each with the reason.
+    """
+    waiting = dict(settings)
+    while len(waiting) >= _FEWEST:
+        members, refused = dict[int, Member](), set[str]()
+        for number, each in list(waiting.items()):
+            # Seeds seldom change shapes, so one run stands for its settings.
+            if (kind := repr({**each, "seed": None})) in refused:
+                continue
+            try:
+                member = Member.built_by(build, each)
+            except Exception:  # its run alone will say so
+                singly[number] = ""
+                del waiting[number]
+                continue
+            first = next(iter(members.values()), member)
+            if reason := why_not_stack(member):
+                alike = [n for n, x in waiting.items() if repr({**x, "seed": None}) == kind]
+                singly |= dict.fromkeys(alike, reason)
+                waiting = {n: x for n, x in waiting.items() if n not in alike}
+            if reason or member.shapes != first.shapes:
+                refused.add(kind)
+                continue
+            members[number] = member
+            del waiting[number]
+            if len(members) == _most_in_a_stack(first):
+                break
+        if len(members) >= _FEWEST:
+            yield list(members), Agents(list(members.values()))
+        else:
+            singly |= dict.fromkeys(members, f"fewer than {_FEWEST} runs have these shapes")
+    singly |= dict.fromkeys(
+        waiting, f"fewer than {_FEWEST} runs have these shapes" * (len(settings) >= _FEWEST)
+    )

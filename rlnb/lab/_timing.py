@@ -22,12 +22,15 @@ class Candidate:
         setup: Runs before every call, off the clock.
         result: Turns what `run` returned into what is checked, for a call that changes state.
         check: False for a contender that is not meant to agree, such as a floor.
+        units: How many times a call does the others' work, as a stack of agents does. Its times
+            are divided by that.
     """
 
     run: Callable[..., Any]
     setup: Callable[[], Any] | None = None
     result: Callable[[Any], Any] | None = None
     check: bool = True
+    units: int = 1
 
     def prepare(self) -> Callable[[], Any]:
         """Run the set-up, and return the call that is left to make."""
@@ -128,7 +131,8 @@ def time_interleaved(
         progress(f"Round {done + 1} of {rounds}: about {left} s left")
         for name in shuffler.sample(list(times), len(times)):
             try:
-                times[name].append(time_block(candidates[name], calls[name]))
+                seconds_a_call = time_block(candidates[name], calls[name])
+                times[name].append(seconds_a_call / candidates[name].units)
             except Exception as error:
                 errors[name] = error
                 del times[name]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rlnb._internals.recording import under_transform
 from rlnb.explaining import Explanation, Reason, explain
+from rlnb.recording import Captured
 from rlnb.recording.runtime.layout import free_bytes
 from rlnb.seeding import seeded
 from rlnb.stacking import buffers, collectors, functions
@@ -35,6 +36,7 @@ class Member:
     shapes: tuple[Any, ...]  # which must agree among the members of a stack
     nbytes: dict[torch.device, int]  # an estimate, for when it has been training for a while
     weights: int  # how many numbers it trains
+    has_captured: bool
 
     @classmethod
     def built_by(cls, build: Callable[..., Any], settings: dict[str, Any]) -> "Member":
@@ -52,7 +54,7 @@ class Member:
             nbytes[tensor.device] += copies * tensor.nbytes
         steps = [each._layout for each in held if getattr(each, "_layout", None) is not None]
         row = max((each.bytes() // each.numel() for each in steps), default=0)
-        for each in (each for each in held if not isinstance(each, Tensor)):
+        for each in (each for each in held if not isinstance(each, (Tensor, Captured))):
             shapes.append(
                 (getattr(each, "frames_per_batch", None), getattr(each, "_batch_size", None))
             )
@@ -60,7 +62,15 @@ class Member:
             if type(storage).__name__ == "LazyTensorStorage" and not storage.initialized:  # type: ignore[union-attr]
                 nbytes[torch.device("cpu")] += row * storage.max_size  # type: ignore[union-attr]
         trained = sum(each.numel() for each in weights if each.requires_grad)
-        return cls(settings, parts, stream, (*sorted(shapes, key=repr),), nbytes, trained)
+        return cls(
+            settings,
+            parts,
+            stream,
+            (*sorted(shapes, key=repr),),
+            nbytes,
+            trained,
+            any(type(each) is Captured for each in held),
+        )
 
     def check_alike(self, other: "Member") -> None:
         if other.shapes != self.shapes:

@@ -1,8 +1,10 @@
 """Walks over the objects that a loop or a member holds, by the garbage collector's references."""
 
 import gc
+import sys
+import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from logging import Logger
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.optim import Optimizer
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 
-from rlnb.recording.guards.reach import is_library_class
+from rlnb.recording import Captured
 from rlnb.recording.obstacles import is_library
 from rlnb.recording.signature import is_plain
 
@@ -31,21 +33,25 @@ def _walk(roots: Iterable[Any], follows_code: bool) -> Iterator[Any]:
         yield value
         if kind is FunctionType:
             waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            if follows_code and not is_library(str(value.__globals__.get("__name__"))):
+            if follows_code and _is_users(value.__globals__.get("__name__")):
                 names = _names_in(value.__code__)
                 is_open = not names.isdisjoint(("globals", "eval", "exec", "modules"))
                 waiting += [v for k, v in value.__globals__.items() if is_open or k in names]
         elif issubclass(kind, (type, ModuleType)):
-            is_users = not (
-                is_library_class(value) if isinstance(value, type) else is_library(value.__name__)
-            )
-            if follows_code and is_users:
+            module = value.__module__ if isinstance(value, type) else value.__name__
+            if follows_code and _is_users(module):
                 waiting += [v for k, v in vars(value).items() if k[:2] != "__" or callable(v)]
                 waiting += getattr(value, "__bases__", ())
-        elif not issubclass(kind, Tensor):
+        elif issubclass(kind, weakref.ref):
+            waiting.append(value())
+        elif not issubclass(kind, (Tensor, Logger)):
             waiting += gc.get_referents(value)[::-1]
-            with suppress(TypeError):  # a weak reference
-                waiting += [value()] if kind.__name__ == "ReferenceType" else []
+
+
+def _is_users(module: Any) -> bool:
+    """An installed package is taken to keep no member among its globals."""
+    file = getattr(sys.modules.get(str(module)), "__file__", None)
+    return not is_library(str(module)) and "-packages" not in str(file)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -64,7 +70,7 @@ def reachable_from(roots: Iterable[Any]) -> set[int] | None:
 
 
 def held_by_member(parts: Any) -> list[Any]:
-    """The tensors, collectors and buffers among a member's parts, in a fixed order."""
-    kinds = (Tensor, BaseCollector, ReplayBuffer)
+    """The tensors, collectors, buffers and captured functions among a member's parts."""
+    kinds = (Tensor, BaseCollector, ReplayBuffer, Captured)
     found = (each for each in _walk([parts], follows_code=False) if issubclass(type(each), kinds))
     return [each for each in found if not isinstance(each, TensorDictBase)]

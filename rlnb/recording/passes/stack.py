@@ -19,7 +19,7 @@ from rlnb.recording.program.slots import View, leaves, map_leaves
 
 def stack_kernel(kernel: Kernel, rows: Rows, members: range) -> list[Kernel]:
     """Kernels that do for each of `members` what `kernel` does for one."""
-    if not (kernel.is_random or kernel.is_check):
+    if kernel.op in RULES or not (kernel.is_random or kernel.is_check):
         try:
             return rows.record(kernel, members, RULES.get(kernel.op, by_vmap))
         except (RuntimeError, TypeError, ValueError):  # vmap has no rule for it

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlnb._internals.recording import overload_for
+from rlnb._internals.recording import assert_async, overload_for
 from rlnb.recording.program.kernel import Kernel
 from rlnb.recording.program.slots import View, map_leaves
 
@@ -38,8 +38,24 @@ def fused_optimizer(kernel: Kernel, blocks: dict[View, Tensor], size: int) -> No
     kernel.op(*tensors, [count[0] for count in steps], **options)
 
 
+def multinomial(kernel: Kernel, blocks: dict[View, Tensor], size: int) -> Tensor:
+    """One draw is the greatest p / q, for exponential q. So only q is drawn for each member."""
+    (odds, count, *_), options = _arguments(kernel, blocks, size)
+    if count != 1 or options or not (odds.is_cpu and odds.is_contiguous()):
+        raise ValueError("Torch draws in another way.")
+    assert_async(((odds >= 0) & (odds < torch.inf)).all() & (odds.sum(-1) > 0).all())
+    noise = torch.empty_like(odds)
+    for own in noise:
+        own.exponential_()
+    return (odds / noise).argmax(-1, keepdim=True)
+
+
 STEP_COUNTING = {getattr(aten, name).default for name in ("_fused_adam_", "_fused_adamw_")}
-RULES: dict[Any, Any] = {aten.addmm.default: addmm, **dict.fromkeys(STEP_COUNTING, fused_optimizer)}
+RULES: dict[Any, Any] = {
+    aten.addmm.default: addmm,
+    aten.multinomial.default: multinomial,
+    **dict.fromkeys(STEP_COUNTING, fused_optimizer),
+}
 
 
 def one_tensor_at_a_time(kernel: Kernel) -> list[Kernel]:

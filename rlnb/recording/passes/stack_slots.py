@@ -1,6 +1,7 @@
 """The slots of a stacked program: a block for each of one member's, with a row for each member."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from rlnb._internals.batching import without_vmap_fallback
 from rlnb.recording.program.kernel import Kernel
 from rlnb.recording.program.program import Program
-from rlnb.recording.program.slots import Ref, Role, Slot, View, leaves
+from rlnb.recording.program.slots import Ref, Role, Slot, View, leaves, without_repeats
 from rlnb.recording.tape import KernelTracer
 from rlnb.recording.tracing.kernels import KernelLog
 
@@ -56,7 +57,7 @@ class Rows:
         return first._replace(shape=(len(members), *view.shape), stride=(step, *view.stride))
 
     def record(self, kernel: Kernel, members: range, rule: Rule) -> list[Kernel]:
-        """The kernels that `rule` calls. It runs on zeros, since only the shapes matter."""
+        """The kernels that `rule` calls. Only shapes matter, so it runs on ones and zeros."""
         log, blocks, storages = KernelLog(), {}, {}
         log.slots = list(self.slots)
         for view in kernel.operands:
@@ -69,14 +70,20 @@ class Rows:
             blocks[view] = (self.of_all(view, members) if has_rows else view).on(
                 storages[view.slot]
             )
+            if view.dtype.is_floating_point:
+                without_repeats(blocks[view]).fill_(1)
 
         called: list[Kernel | None] = []
         tracer = KernelTracer(lambda *call: called.append(log.kernel(*call)))
-        with torch.set_grad_enabled(kernel.grad_enabled), without_vmap_fallback(), tracer:
+        mode = torch.set_grad_enabled(kernel.grad_enabled)
+        with mode, torch.random.fork_rng(devices=[]), without_vmap_fallback(), tracer:
             results = leaves(rule(kernel, blocks, len(members)), Tensor)
         steps = [each.located(kernel.line, kernel.callers) for each in called if each]
-        if log.objects or any(step.is_check or step.is_random for step in steps):
+        draws = [n for n, step in enumerate(steps) if step.is_random]
+        if log.objects or any(step.is_check for step in steps):
             raise RuntimeError("The rule depends on more than the shapes.")
+        for n, member in zip(draws, members, strict=bool(draws)):  # a rule draws for each in turn
+            steps[n] = replace(steps[n], stream=self.stream_of(member))
         for view, result in zip(leaves(kernel.result, View), results, strict=bool(kernel.made)):
             if view in kernel.made:
                 steps = self._put(steps, log.view_of(result), self.of_all(view, members), kernel)
@@ -94,7 +101,8 @@ class Rows:
             copy = Kernel(torch.ops.aten._to_copy.default, (result,), {"dtype": place.dtype}, place)  # noqa: SLF001
             return [*steps, copy.located(kernel.line, kernel.callers)]
 
-        def move(view: View) -> View:
-            return view.moved(place.slot, place.start) if view.slot == result.slot else view
+        def move(leaf: Any) -> Any:
+            is_result = type(leaf) is View and leaf.slot == result.slot
+            return leaf.moved(place.slot, place.start) if is_result else leaf
 
         return [step.mapped(move) for step in steps]

@@ -1,0 +1,116 @@
+"""Many agents as one, as workloads. Times are for each member, so they compare with one agent's."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import rlnb
+from rlnb.benchmarks import loops, tasks
+from rlnb.benchmarks.agents import ALL_TECHNIQUES, CAPACITY, make_agent
+from rlnb.benchmarks.envs import TorchCartPole
+from rlnb.benchmarks.tasks import PPO, Task
+from rlnb.lab import Candidate
+
+UPDATES = 64  # in one timed call; PPO makes all 80 of a batch
+
+TORCH_PPO = replace(
+    PPO,
+    name="ppo-torch",
+    title="PPO on a CartPole in torch",
+    build=partial(tasks.build_ppo, make_env=TorchCartPole),
+)
+
+
+def build(task: Task, seed: int, lr: float | None = None, compile: bool = False) -> tuple[Any, ...]:
+    """The parts of the agent that the `loop/` rows train."""
+    techniques = [name for name in ALL_TECHNIQUES if name != "capture"]
+    agent = make_agent(replace(task, learning_rate=lr or task.learning_rate), techniques, seed)
+    update = rlnb.capture(agent.update, compile=compile)
+    return agent.collector, agent.buffer, update, agent.exploration, agent.advantage, agent.policy
+
+
+def loop(task: Task, every: int, *parts: Any) -> Iterator[dict[str, Any]]:
+    """The loop of `agents.train`, which pauses after the random frames and then `every` frames."""
+    collector, buffer, update, exploration, advantage, _ = parts
+    frames = 0
+    for steps in collector:
+        buffer.extend(steps if advantage is None else advantage(steps))
+        frames += task.frames_per_batch
+        if exploration is not None:
+            exploration.step(task.frames_per_batch)
+        if frames > task.random_frames:
+            for _ in range(task.updates_per_batch):
+                update(buffer.sample())
+        if frames >= task.random_frames and (frames - task.random_frames) % every == 0:
+            yield {"frames": frames}
+
+
+def stacked(task: Task, seeds: int, updates: int, compile: bool = False, **grid: Any) -> Candidate:
+    """A call that trains every member for that many updates. The first member is checked."""
+    agents = rlnb.stack(partial(build, task, compile=compile), seeds, grid or None)
+    turns = agents.run(partial(loop, task, task.frames_for(updates)))
+    if task.random_frames:
+        next(turns)
+    return Candidate(
+        partial(next, turns), result=lambda _: loops.weights(agents[0][-1]), units=len(agents)
+    )
+
+
+def _alone(task: Task, use: Any, updates: int) -> Candidate:
+    """One agent, which keeps a random stream of its own, as a member does."""
+    with rlnb.seeding.seeded(0):
+        candidate, stream = loops.training(task, use, updates), rlnb.seeding.RandomState()
+
+    def run() -> Any:
+        with stream.swapped_in():
+            return candidate.run()
+
+    return replace(candidate, run=run)
+
+
+def stack_candidates(
+    task: Task, seeds: int, compile: bool = False, updates: int = UPDATES, **grid: Any
+) -> dict[str, Candidate]:
+    candidates = {name: _alone(mode, (), updates) for name, mode in loops.stock_modes(task).items()}
+    candidates["rlnb"] = stacked(task, seeds, updates, compile, **grid)
+    candidates["rlnb alone"] = _alone(task, ALL_TECHNIQUES, updates)
+    if compile and find_spec("rejax"):
+        candidates["rejax"] = _rejax(task, seeds, updates)
+    return candidates
+
+
+def _rejax(task: Task, seeds: int, updates: int) -> Candidate:
+    """The whole run under `jax.vmap`, with rejax's own losses and Gymnax's envs, on one core."""
+    if not (sys.platform == "linux" and len(import_module("os").sched_getaffinity(0)) == 1):
+        raise RuntimeError("JAX uses every core. Hold it to one: taskset -c 0 python -m rlnb ...")
+    jax, rejax = import_module("jax"), import_module("rejax")
+    options: dict[str, Any] = {
+        "env": "Pendulum-v1" if task.algorithm == "sac" else "CartPole-v1",
+        "learning_rate": task.learning_rate,
+        "gamma": task.gamma,
+    }
+    layers = {"hidden_layer_sizes": (task.width, task.width), "activation": "relu"}
+    if task.on_policy:
+        batches = task.frames_per_batch // task.batch_size
+        options |= {"num_steps": task.frames_per_batch, "num_minibatches": batches, "num_envs": 1}
+        options |= {"num_epochs": task.epochs, "gae_lambda": tasks.LAMBDA}
+    else:
+        # It steps each env once between updates, so DQN's four frames come from four envs.
+        options |= {"num_envs": task.frames_per_batch, "batch_size": task.batch_size}
+        options |= {"buffer_size": CAPACITY, "fill_buffer": 0, "polyak": 1 - task.tau}
+    algorithm = getattr(rejax, task.algorithm.upper()).create(agent_kwargs=layers, **options)
+    iterations = task.frames_for(updates) // task.frames_per_batch
+
+    def train(state: Any) -> Any:
+        return jax.lax.fori_loop(0, iterations, lambda _, s: algorithm.train_iteration(s), state)
+
+    step: Callable[[Any], Any] = jax.jit(jax.vmap(train), donate_argnums=0)
+    keys = jax.random.split(jax.random.PRNGKey(0), seeds)
+    states = [jax.tree.map(lambda leaf: leaf.copy(), jax.vmap(algorithm.init_state)(keys))]
+    return Candidate(
+        lambda: states.append(jax.block_until_ready(step(states.pop()))), check=False, units=seeds
+    )
