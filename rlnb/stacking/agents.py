@@ -45,7 +45,7 @@ class Member:
             held = held_by_member(parts)
             tensors = [each for each in held if isinstance(each, Tensor) and not each.is_meta]
             tensors = [each for each in tensors if not nn.parameter.is_lazy(each)]
-            stream = Stream({each.device for each in tensors if not each.is_cpu})
+            stream = Stream({each.device for each in tensors if not each.is_cpu}).detached()
         weights = [each for each in tensors if isinstance(each, nn.Parameter)]
         shapes: list[Any] = [(tuple(each.shape), each.dtype, each.device) for each in weights]
         nbytes = dict.fromkeys([torch.device("cpu"), *stream.devices], 0)

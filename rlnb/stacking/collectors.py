@@ -76,13 +76,8 @@ class StackedStep(RecordedStep):
             if self.is_suspicious:  # it may draw from the global generators, or edit anything
                 self.members.touch()
                 self.members.each(simulators)
-                return
-            try:
-                for simulator in simulators:
-                    simulator()
-            except Exception as error:
-                blame(error, simulators.index(simulator))
-                raise
+            else:
+                _call_all(simulators, range(len(simulators)))
 
         return simulate
 
@@ -91,6 +86,16 @@ class StackedStep(RecordedStep):
             cause = "The keys, shapes or dtypes of the members' steps change from step to step."
             raise MembersDiffer(cause, "Have the policy and the env write the same at every step.")
         self.is_pausing = False  # the members' own caches have served
+
+
+def _call_all(calls: list[Any], members: Sequence[int]) -> None:
+    """For calls that leave the global generators alone, as Gymnasium's own envs do."""
+    try:
+        for call in calls:
+            call()
+    except Exception as error:
+        blame(error, members[calls.index(call)])
+        raise
 
 
 def _call_alone(cache: Cache) -> Any:
@@ -250,9 +255,14 @@ class _Collecting:
             data, job = copy_containers(own.inputs.data), _job(collector, 1, False)
             Insides(collector).pending = collector._loop._restart(data, own.stepped, job)
 
-        self.members.each([partial(restart, member) for member in chosen], chosen)
+        restarts = [partial(restart, member) for member in chosen]
+        is_gymnasiums = len(step.caches) == 1 and not step.is_suspicious  # all that a reset runs
+        if is_gymnasiums:
+            _call_all(restarts, chosen)
+        else:
+            self.members.each(restarts, chosen)
         self._resume(chosen)
-        if len(step.caches) > 1:  # the reset ran more than Gymnasium's code
+        if not is_gymnasiums:
             for member in chosen:
                 self.members.edits[member] += 1
             step._distrust()

@@ -1,7 +1,9 @@
 """A captured function of each member, replayed as one. It is the ordinary cache, with other tapes."""
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -82,7 +84,8 @@ class StackedCache(Cache):
             return result
 
         functions = [partial(traced, member) for member in range(self._members.size)]
-        result = call_each(self._members, functions, arguments.args, arguments.kwargs)
+        with without_collections():  # recordings are many small objects, and none is garbage
+            result = call_each(self._members, functions, arguments.args, arguments.kwargs)
         member, last = list(recordings.items())[-1]
         if last.obstacles:
             return result, last
@@ -143,6 +146,17 @@ class StackedCache(Cache):
             binding.guards_between_replays = guards
         binding.guards = guards
         return binding
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _are_level(counts: list[torch.Tensor]) -> bool:

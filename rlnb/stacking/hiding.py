@@ -77,6 +77,7 @@ class HiddenMembers(TorchFunctionMode):
             if "randomness" in str(error) and not leaves((args, kwargs), torch.Generator):
                 return self._in_turn(func, *args, **(kwargs or {}))
             is_refusal = any(word in str(error) for word in ("vmap", "Batching", "storage"))
+            is_refusal |= "broadcast shape" in str(error) and not is_hidden(args[0])
             if not is_refusal or isinstance(error, MembersDiffer):
                 raise
         return self._outside(_with_common_values, func, args, kwargs or {})

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 
 from rlnb._internals.stacking import close_level, open_level, put_on_mode, take_off_mode
+from rlnb.seeding import seeded
 from rlnb.stacking.hiding import MembersDiffer
 from rlnb.stacking.streams import Stream
+
+_NOBODYS_SEED = 2**32 - 5
 
 
 class Members:
@@ -31,6 +34,8 @@ class Members:
         self.parts: dict[Any, Any] = {}  # those that run once for all, by the ids of the members'
         self.in_turn: Counter[str] = Counter()  # how often each other part has been called
         self.handed_out: dict[int, Any] = {}  # objects that all members share, and the loop has
+        self._outer = Stream(streams[0].devices)  # the global states, while a member's are in use
+        self._shared_stream = _unused_stream()  # in place while the loop runs, to see it draw
         self.mode: Any = None
         self.is_running = self._is_hiding = False
         self._calls = 0
@@ -51,7 +56,9 @@ class Members:
     def while_hiding(self, function: Callable[[], Any]) -> Any:
         """Run some of the loop."""
         self.touch()
-        self._shared_stream, self.is_running, self._is_hiding = Stream(), True, True
+        self.is_running = self._is_hiding = True
+        callers = Stream()
+        self._shared_stream.restore()
         open_level(self.size)
         try:
             with self.mode:
@@ -60,7 +67,8 @@ class Members:
             close_level()
             self.is_running = self._is_hiding = False
             self.pay()
-        self._check_shared_stream()
+            used, _ = Stream(), callers.restore()
+        self._check_shared_stream(used)
         return result
 
     def outside(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -74,7 +82,7 @@ class Members:
         try:
             self._calls += 1
             if not self._calls % 256:  # so that a long run does not end in this error
-                self._check_shared_stream()
+                self._check_shared_stream(Stream())
             if self.reachable is None:
                 self.touch()
             return function(*args)
@@ -86,8 +94,9 @@ class Members:
             if had_mode:
                 put_on_mode(self.mode)
 
-    def _check_shared_stream(self) -> None:
-        if not self._shared_stream.is_like(Stream()):
+    def _check_shared_stream(self, now: Stream) -> None:
+        if not self._shared_stream.is_like(now):
+            self._shared_stream = _unused_stream()
             raise MembersDiffer(
                 "The loop draws from NumPy or `random`, or sets a seed. Each member alone would "
                 "get other numbers.",
@@ -98,7 +107,8 @@ class Members:
         self, calls: Sequence[Callable[[], Any]], chosen: Iterable[int] | None = None
     ) -> list[Any]:
         """Make each member's call, with its own random state. An error notes whose it is."""
-        outer, results = Stream(self.streams[0].devices), []
+        outer, results = self._outer, []
+        outer.save()
         try:
             for member, call in zip(
                 range(self.size) if chosen is None else chosen, calls, strict=True
@@ -118,6 +128,11 @@ class Members:
     @property
     def generators(self) -> list[torch.Generator]:
         return [stream.generator for stream in self.streams]
+
+
+def _unused_stream() -> Stream:
+    with seeded(_NOBODYS_SEED):
+        return Stream().detached()
 
 
 def blame(error: BaseException, member: int) -> None:

@@ -122,7 +122,8 @@ for _reader in (bool, int, float, len, format, operator.index, operator.contains
 def _name(value: Any) -> str:
     if isinstance(value, MethodType):
         return f"{type(value.__self__).__name__}.{name_of(value)}"
-    return getattr(value, "__qualname__", name_of(value)).rpartition("<locals>.")[2]
+    is_written_in_python = type(value) is FunctionType
+    return value.__qualname__.rpartition("<locals>.")[2] if is_written_in_python else name_of(value)
 
 
 def stand_for(members: Members, values: Sequence[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,24 @@ class Stream:
         self.generator, self.devices = torch.Generator("cpu"), list(devices)
         self.save()
 
+    def detached(self) -> "Stream":
+        """This stream, with a NumPy generator that is no longer the global one."""
+        self._bits = deepcopy(self._bits)
+        return self
+
     def save(self) -> None:
         self.generator.set_state(torch.default_generator.get_state())
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state(legacy=False)
+        self._bits = np.random.get_bit_generator()
         self._on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
 
     def restore(self) -> None:
         torch.default_generator.set_state(self.generator.get_state())
         random.setstate(self._python)
-        np.random.set_state(self._numpy)  # type: ignore[arg-type]
+        np.random.set_bit_generator(self._bits)  # many times quicker than setting its state
+        if self._numpy["has_gauss"]:  # the second of a pair of normals, which that has dropped
+            np.random.set_state(self._numpy)
         for device, state in zip(self.devices, self._on_devices, strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
 

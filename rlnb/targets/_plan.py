@@ -49,13 +49,18 @@ class Plan:
     def is_current(self) -> bool:
         """Whether the networks hold the same tensors, at the same addresses, as when planned."""
         members = [*_flatten(self._registries)]
+        addresses = [*map(_address, self._tensors)]  # a stack moves them with all their aliases
         return (
             self._is_complete
             and len(members) == len(self._members)
             and all(map(is_, members, self._members))
             and not any(self._empty_registries)
-            and [*map(_address, self._tensors)] == self._addresses
+            and (addresses == self._addresses or addresses == [*map(_address, self._memory)])
         )
+
+    @property
+    def is_all_foreach(self) -> bool:
+        return not self._unusual
 
     def average(self, tau: float, precise: dict[str, Tensor]) -> None:
         """target ← target + τ (source − target) for weights, and target ← source for buffers."""

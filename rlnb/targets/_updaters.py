@@ -167,6 +167,11 @@ class SoftUpdate(Updater, objectives.SoftUpdate):
     def tau(self, value: float) -> None:
         self.eps = 1 - _share("tau", value)
 
+    @property
+    def is_planned(self) -> bool:
+        """Whether the next step is foreach calls and nothing else, so that a tape can hold it."""
+        return self._plan is not None and self._plan.is_current() and self._plan.is_all_foreach
+
     def _update(self, get_plan: Callable[[], Plan | Traced]) -> None:
         get_plan().average(1 - self.eps, self._precise)
 

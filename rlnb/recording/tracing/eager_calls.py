@@ -67,8 +67,8 @@ class EagerCalls:
     """Decides which calls stay in Python. One that needs no Python is quicker on the tape."""
 
     def __init__(self) -> None:
-        # Each optimizer's settings when it was first seen, or None once they have changed.
-        self._settings: WeakKeyDictionary[Optimizer, list[Any] | None] = WeakKeyDictionary()
+        # Each owner's settings when it was first seen, or None once they have changed.
+        self._settings: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
         self.scheduled = 0  # how many have changed
 
     def starting_in(self, frame: FrameType, module: str) -> EagerCall | None:
@@ -88,23 +88,27 @@ class EagerCalls:
         owner, method = given[0], type(given[0]).step
         if getattr(method, "__code__", None) is not code or any(x is not None for x in given[1:]):
             return None
-        if type(owner) is SoftUpdate or (isinstance(owner, Optimizer) and self._is_steady(owner)):
+        if type(owner) is SoftUpdate or self._is_steady(owner):
             return None
         return EagerCall(method, (owner,), torch.is_grad_enabled())
 
-    def _is_steady(self, optimizer: Optimizer) -> bool:
-        """Whether its step is a fused kernel, whose settings nobody has changed."""
-        groups = optimizer.param_groups
-        settings = [v for group in groups for v in group.values() if is_plain(type(v))]
-        if self._settings.setdefault(optimizer, settings) not in (settings, None):
-            self._settings[optimizer] = None
+    def _is_steady(self, owner: Any) -> bool:
+        """Whether its step is only kernels, whose settings nobody has changed."""
+        if not is_library(type(owner).__module__):
+            return False
+        if isinstance(owner, Optimizer):
+            groups = owner.param_groups
+            settings = [v for group in groups for v in group.values() if is_plain(type(v))]
+            is_fused = all(group.get("fused") and "initial_lr" not in group for group in groups)
+            is_only_kernels = is_fused and not has_step_hooks(owner)
+        elif isinstance(owner, SoftUpdate):  # rlnb's, which plans its kernels in Python
+            settings, is_only_kernels = [owner.eps, owner.is_planned], owner.is_planned
+        else:
+            return False
+        if self._settings.setdefault(owner, settings) not in (settings, None):
+            self._settings[owner] = None
             self.scheduled += 1
-        return (
-            all(group.get("fused") and "initial_lr" not in group for group in groups)
-            and self._settings[optimizer] is not None
-            and is_library(type(optimizer).__module__)
-            and not has_step_hooks(optimizer)
-        )
+        return is_only_kernels and self._settings[owner] is not None
 
 
 def state_of(owner: Any) -> tuple[list[Any], list[Tensor]]:
