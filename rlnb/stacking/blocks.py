@@ -1,4 +1,4 @@
-"""Moving the members' tensors into the rows of one block. Their modules and optimizers stay true."""
+"""Moving the members' tensors into the rows of one block. Their modules stay true."""
 
 import gc
 from collections.abc import Iterable, Sequence

@@ -72,7 +72,7 @@ class _Storing:
         self._written = self._samples = self._sampled_rows = 0  # not yet in the members' books
 
     def is_stacked(self) -> bool:
-        """Look at the members again if they may have changed. The first stands for their classes."""
+        """Look at the members again if they may have changed. The first one always."""
         first = self.buffers[0]
         if self.members.edits != self._checked or first.read_obstacle():
             self.members.pay()

@@ -1,4 +1,4 @@
-"""A captured function of each member, replayed as one. It is the ordinary cache, with other tapes."""
+"""A captured function of each member, replayed as one. It is the one cache, with other tapes."""
 
 import gc
 from collections import Counter

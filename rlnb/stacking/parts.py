@@ -1,4 +1,4 @@
-"""`Each`: what a loop gets in place of a part. A call or an assignment reaches each member's in turn."""
+"""`Each`: what a loop gets in place of a part. A call or an assignment reaches each member's."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -154,7 +154,7 @@ def stand_for(members: Members, values: Sequence[Any]) -> Any:
 
 
 def gather(members: Members, values: Sequence[Any], is_live: bool = False) -> Any:
-    """The members' results as one. Tensors are copied into one, unless they may be `is_live` state."""
+    """The members' results as one. Tensors are copied into one, unless they are live state."""
     first, kind = values[0], type(values[0])
     if any(type(value) is not kind for value in values):
         return Each(members, values)
@@ -183,7 +183,7 @@ def _can_stack(tensors: Sequence[Tensor]) -> bool:
 
 
 class _OwnArguments:
-    """A call's arguments for each member. What the call writes into them goes back to the loop's."""
+    """A call's arguments for each member. What it writes into them goes back to the loop's."""
 
     def __init__(self, members: Members, arguments: Any) -> None:
         self._members, self._split = members, dict[int, tuple[Any, Sequence[Any], Any]]()
@@ -285,7 +285,7 @@ def in_turn(members: Members, function: Callable[..., Any], /, *args: Any, **kwa
 
 
 def for_each_member(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A decorator. Given a stack's parts, `function` is called for each member in turn, with its own."""
+    """A decorator. Given a stack's parts, `function` is called for each member, with its own."""
 
     @wraps(function)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -294,7 +294,8 @@ def for_each_member(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         for shared in leaves((args, kwargs), torch.nn.Module):
             raise MembersDiffer(
-                f"{function.__name__} is given one {type(shared).__name__} for all members, so each would find it as another left it.",
+                f"{function.__name__} is given one {type(shared).__name__} for all members, "
+                "so each would find it as another left it.",
                 "Make it in build, and return it with the other parts.",
             )
         return in_turn(parts[0]._members, function, *args, **kwargs)

@@ -12,7 +12,7 @@ import torch
 class Stream:
     """The states of the global generators, as they were when this was made.
 
-    Kernels that take a generator are given `generator`. For all other code the states are swapped in.
+    Kernels that take a generator are given `generator`. For other code they are swapped in.
     """
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:

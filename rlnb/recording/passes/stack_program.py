@@ -73,7 +73,7 @@ def _stacked_kernel(kernel: Kernel, rows: Rows, members: range, in_step: bool) -
 
 
 class _Recipes:
-    """A result is made once, with the members' dimension hidden. A store is made for each member."""
+    """A result is made once, with the members' dimension hidden. A store is made for each."""
 
     def __init__(
         self, own: Handover, program: Program, rows: Rows, given: Counts, carried: Counts

@@ -20,11 +20,16 @@ def _outermost(done_keys: list[Any]) -> list[Any]:
     ]
 
 
+def _ended_in(row: TensorDictBase, env: EnvBase) -> Any:
+    return private.ended_members(row.get("next"), _outermost(env.done_keys))
+
+
 def renumber(env: EnvBase, data: TensorDictBase, row: TensorDictBase, new_ids: NewIds) -> None:
     """Give each member whose episode ended in ``row`` a new id in ``data``, the next input."""
     ids = row.get(("collector", "traj_ids"))
-    ended = private.ended_members(row.get("next"), _outermost(env.done_keys)).to(ids.device)
-    if count := int(ended.sum()):
+    if not ids.ndim and "done" in env.done_keys and row.get(("next", "done")).any():
+        ids = new_ids(1, ids.device).view(())  # a single env needs no mask
+    elif count := int((ended := _ended_in(row, env).to(ids.device)).sum()):
         ids = ids.masked_scatter(ended, new_ids(count, ids.device)).view(ids.shape)
     else:
         ids = ids.clone()  # the row's tensors belong to the record
