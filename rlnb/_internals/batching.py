@@ -55,12 +55,13 @@ def hide_at_this_level(tensor: torch.Tensor) -> torch.Tensor:
 @contextmanager
 def without_vmap_fallback() -> Iterator[None]:
     """Have vmap raise where it has no rule. By itself it would warn, and loop."""
-    was_enabled = _functorch._is_vmap_fallback_enabled()
-    _functorch._set_vmap_fallback_enabled(False)
+    switches: Any = _functorch
+    was_enabled = switches._is_vmap_fallback_enabled()
+    switches._set_vmap_fallback_enabled(False)
     try:
         yield
     finally:
-        _functorch._set_vmap_fallback_enabled(was_enabled)
+        switches._set_vmap_fallback_enabled(was_enabled)
 
 
 def restore_dim(tensor: torch.Tensor, dim: int, level: int, size: int) -> torch.Tensor:

@@ -11,6 +11,7 @@ from rlnb.benchmarks.headline import plot_headline
 from rlnb.benchmarks.learning import CONTENDERS, learning_check
 from rlnb.benchmarks.pages import Row, fill_in, replace_table
 from rlnb.benchmarks.profiles import profile_of, profiler_overhead
+from rlnb.benchmarks.stacks import whole_runs
 from rlnb.benchmarks.tasks import ALL_TASKS
 from rlnb.benchmarks.updates import recording_cost
 from rlnb.lab._display import text_table
@@ -79,6 +80,11 @@ def _tapes(options: argparse.Namespace) -> int:
     return 0
 
 
+def _whole_runs(options: argparse.Namespace) -> int:
+    _show(whole_runs(ALL_TASKS["dqn"], options.seeds), options.into)
+    return 0
+
+
 def _merged(paths: list[Path]) -> Report:
     reports = [*map(load_report, paths)]
     return reports[-1] | {"benchmarks": [entry for r in reports for entry in r["benchmarks"]]}
@@ -117,7 +123,11 @@ def _parser() -> argparse.ArgumentParser:
 
     tapes = commands.add_parser("tapes", help="measure what recording an update costs")
     tapes.set_defaults(run=_tapes)
-    for command in (learn, profile, tapes):
+
+    runs = commands.add_parser("runs", help="time 32 stacked DQN runs, and some of TorchRL's")
+    runs.add_argument("--seeds", type=int, default=5, help="of TorchRL's runs (default: 5)")
+    runs.set_defaults(run=_whole_runs)
+    for command in (learn, profile, tapes, runs):
         command.add_argument("--into", type=Path, metavar="PAGE", help="write the table there too")
 
     tables = commands.add_parser("tables", help="write `bench --json` reports into pages")

@@ -35,7 +35,7 @@ def _compiled_loop(task: Task) -> Benchmark:
     return Benchmark(f"compiled/loop-{task.name}", title, make, check=loops.same_outcome, rounds=31)
 
 
-def _stack(task: Task, seeds: int, compile: bool = False, **grid: list[float]) -> Benchmark:
+def _stack(task: Task, seeds: int, compile: bool = False, **grid: Any) -> Benchmark:
     members = seeds * len(grid.get("lr", [0]))
     name = f"{'compiled/stack-' if compile else 'stack/'}{task.name}-{'grid' if grid else members}"
     title = f"{task.title}, {members} members{', 4 learning rates' * bool(grid)}"

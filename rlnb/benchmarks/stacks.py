@@ -1,16 +1,18 @@
 """Many agents as one, as workloads. Times are for each member, so they compare with one agent's."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from time import perf_counter
 from typing import Any
 
 import rlnb
 from rlnb.benchmarks import loops, tasks
-from rlnb.benchmarks.agents import ALL_TECHNIQUES, CAPACITY, make_agent
+from rlnb.benchmarks.agents import ALL_TECHNIQUES, CAPACITY, make_agent, train
 from rlnb.benchmarks.envs import TorchCartPole
 from rlnb.benchmarks.tasks import PPO, Task
 from rlnb.lab import Candidate
@@ -85,7 +87,7 @@ def stack_candidates(
 
 def _rejax(task: Task, seeds: int, updates: int) -> Candidate:
     """The whole run under `jax.vmap`, with rejax's own losses and Gymnax's envs, on one core."""
-    if not (sys.platform == "linux" and len(import_module("os").sched_getaffinity(0)) == 1):
+    if not (sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1):
         raise RuntimeError("JAX uses every core. Hold it to one: taskset -c 0 python -m rlnb ...")
     jax, rejax = import_module("jax"), import_module("rejax")
     options: dict[str, Any] = {
@@ -114,3 +116,32 @@ def _rejax(task: Task, seeds: int, updates: int) -> Candidate:
     return Candidate(
         lambda: states.append(jax.block_until_ready(step(states.pop()))), check=False, units=seeds
     )
+
+
+def whole_runs(task: Task, stock_seeds: int, seeds: int = 32) -> list[dict[str, str]]:
+    """Stock TorchRL's runs in turn, and a stack's, with their start-up and their tests."""
+
+    def stock(seed: int) -> dict[str, float]:
+        return {"return": task.test(train(make_agent(task, (), seed), task.frames).policy)}
+
+    def build_with_test(seed: int) -> tuple[Any, ...]:
+        parts = build(task, seed)
+        return *parts, partial(task.test, parts[-1])
+
+    def stacked_loop(*parts: Any) -> dict[str, Any]:
+        turns = loop(task, task.frames - task.random_frames, *parts[:-1])
+        next(row for row in turns if row["frames"] >= task.frames)
+        return {"return": parts[-1]()}
+
+    rows, options = [], dict[str, Any](workers=1, progress=False)
+    for name, run in {
+        "TorchRL, in turn": partial(rlnb.experiment, stock, stock_seeds),
+        "rlnb, stacked": partial(rlnb.experiment, stacked_loop, seeds, build=build_with_test),
+    }.items():
+        started = perf_counter()
+        results = run(**options)
+        seconds, summary = perf_counter() - started, results.summary("return").iloc[0]
+        interval = f"{summary['mean_low']:.0f}–{summary['mean_high']:.0f}"
+        counts = {"Whole runs": name, "Seeds": str(len(results.table)), "Time": f"{seconds:.0f} s"}
+        rows.append(counts | {"Mean test return": f"{summary['mean']:.0f} ({interval})"})
+    return rows

@@ -42,6 +42,6 @@ def updates(width: int, members: int = 8) -> dict[str, Candidate]:
     runs = [_updating(*parts) for parts in rlnb.stack(build, members)]
     together = rlnb.stack(build, members).run(_updating)
     return {
-        "naive: captured, in turn": Candidate(lambda: torch.stack(list(map(next, runs)))),
+        "naive: in turn": Candidate(lambda: torch.stack(list(map(next, runs)))),
         "rlnb": Candidate(partial(next, together)),
     }

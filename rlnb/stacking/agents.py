@@ -168,7 +168,7 @@ class Agents(Sequence[Any]):
             _name_member(error, members)
             raise
 
-    def _items(self, loop: Any, generator: Generator[Any, None, Any]) -> Iterator[Any]:
+    def _items(self, loop: Any, generator: Any) -> Iterator[Any]:
         try:
             while True:
                 has_ended, item = self._resume(loop, partial(_advance, generator))

@@ -29,7 +29,7 @@ def block_of(rows: Sequence[UntypedStorage]) -> UntypedStorage | None:
 def can_move(storage: UntypedStorage) -> bool:
     """NumPy or another process would go on using the old memory. Torch marks what it has lent."""
     is_lent = not (storage.resizable() or hasattr(storage, "block"))
-    return not (is_lent or (storage.device.type == "cpu" and storage.is_shared()))
+    return storage.device.type != "cpu" or not (is_lent or storage.is_shared())
 
 
 def move_into_blocks(

@@ -211,10 +211,10 @@ class StackedBuffer(Each):
             yield self.sample()
 
     def explanation(self) -> Explanation:
-        reasons = () if self.storing.reason in (None, _EMPTY) else (self.storing.reason,)
+        reasons: Any = () if self.storing.reason in (None, _EMPTY) else (self.storing.reason,)
         return Explanation(
             type(self._values[0]).__name__, not reasons, reasons, {"replayed": self.storing.served}
-        )  # type: ignore[arg-type]
+        )
 
 
 KINDS.append(

@@ -36,9 +36,11 @@ from rlnb.stacking.members import Members, blame
 from rlnb.stacking.parts import KINDS, Each, call_each
 
 # Options that act on each batch in Python.
-_OPTIONS = ("postproc", "split_trajs", "return_same_td", "replay_buffer", "trajs_per_batch")
-_OPTIONS += ("reset_at_each_iter", "pre_collect_hook", "post_collect_hook", "set_truncated")
-_OPTIONS += ("_compact_next_keys",)
+_OPTIONS = (
+    *("postproc", "split_trajs", "return_same_td", "replay_buffer", "trajs_per_batch"),
+    *("reset_at_each_iter", "pre_collect_hook", "post_collect_hook", "set_truncated"),
+    "_compact_next_keys",
+)
 _STEPS_TO_SETTLE = 3  # after which a member has laid out its memory, if it can
 
 

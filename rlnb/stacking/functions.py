@@ -59,7 +59,8 @@ class StackedCache(Cache):
         ids, size = list(map(id, arguments.tensors)), self._members.size
         arguments.tensors = [shown(tensor, size) for tensor in arguments.tensors]
         twins = len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
-        arguments.signature += (twins, *[tensor.stride(0) for tensor in arguments.tensors])
+        strides = [tensor.stride(0) for tensor in arguments.tensors]
+        arguments.signature += (twins, *strides)  # type: ignore[assignment]
         return self.call(arguments)
 
     def _as_data(self, each: Each) -> Any:

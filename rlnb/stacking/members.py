@@ -67,7 +67,8 @@ class Members:
             close_level()
             self.is_running = self._is_hiding = False
             self.pay()
-            used, _ = Stream(), callers.restore()
+            used = Stream()
+            callers.restore()
         self._check_shared_stream(used)
         return result
 

@@ -135,9 +135,8 @@ def stand_for(members: Members, values: Sequence[Any]) -> Any:
     kind = next(filter(None, (choose(first) for choose in KINDS)), None)
     if is_common and not (kind or callable(first)):
         found = reachable_from([first])  # the loop now holds it, and it may hold a member
-        members.reachable = (
-            None if None in (found, members.reachable) else members.reachable | found
-        )  # type: ignore[operator]
+        known = members.reachable
+        members.reachable = None if found is None or known is None else known | found
         members.handed_out[id(first)] = first
         return first
     if is_common and isinstance(first, type):
@@ -145,7 +144,7 @@ def stand_for(members: Members, values: Sequence[Any]) -> Any:
     if kind is None or len(set(map(type, values))) > 1:
         return Each(members, values)
     if isinstance(first, MethodType):
-        key = tuple([(id(value.__self__), id(value.__func__)) for value in values])
+        key: Any = tuple([(id(value.__self__), id(value.__func__)) for value in values])
     else:
         key = tuple(map(id, values))
     if key not in members.parts:
@@ -227,7 +226,7 @@ class _OwnArguments:
             )
         for value, own, columns in self._split.values():
             if type(value) is list:
-                now = [dict(enumerate(row)) for row in own]
+                now: list[Any] = [dict(enumerate(row)) for row in own]
                 value[:] = self._merged(dict(enumerate(value)), now, columns).values()
             elif type(value) in (dict, TensorDict):
                 entries = value if type(value) is dict else entries_of(value)

@@ -28,13 +28,14 @@ class Stream:
         self.generator.set_state(torch.default_generator.get_state())
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state(legacy=False)
-        self._bits = np.random.get_bit_generator()
+        self._bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
 
     def restore(self) -> None:
         torch.default_generator.set_state(self.generator.get_state())
         random.setstate(self._python)
-        np.random.set_bit_generator(self._bits)  # many times quicker than setting its state
+        # This is many times quicker than setting its state.
+        np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]
         if self._numpy["has_gauss"]:  # the second of a pair of normals, which that has dropped
             np.random.set_state(self._numpy)
         for device, state in zip(self.devices, self._on_devices, strict=True):

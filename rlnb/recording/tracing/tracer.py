@@ -196,9 +196,7 @@ class Tracer:
     def _note_read(self, what: str, tensor: Tensor) -> None:
         if what == "gradient":
             if any(tensor is each for each in self.arguments.tensors):
-                raise Obstacle(
-                    "It uses an argument's `grad`.", "Pass or return it by itself."
-                )
+                raise Obstacle("It uses an argument's `grad`.", "Pass or return it by itself.")
             self.reach.note_gradient(tensor)
         elif what == "edit count":
             self.reach.note_edit_count(tensor)
