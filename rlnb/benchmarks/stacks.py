@@ -96,6 +96,8 @@ def _rejax(task: Task, seeds: int, updates: int) -> Candidate:
         "gamma": task.gamma,
     }
     layers = {"hidden_layer_sizes": (task.width, task.width), "activation": "relu"}
+    if task.algorithm == "dqn":  # whose layers are always 64×2
+        del layers["hidden_layer_sizes"]
     if task.on_policy:
         batches = task.frames_per_batch // task.batch_size
         options |= {"num_steps": task.frames_per_batch, "num_minibatches": batches, "num_envs": 1}
