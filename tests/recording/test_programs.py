@@ -46,6 +46,7 @@ ARRAYS = "{'a': np.random.rand(3), 'b': np.random.rand(3)}"
 # What each needs, its lines, an edit, and then perhaps its argument and what precedes each call.
 ORDINARY = {
     "config": ("c = Data(Data(2.0))", "return x * c.v.v", "c.v.v = 3.0"),
+    "dict with attributes": ("c = AttrDict(v=2)", "return x * c.v", "c.v = 3"),
     "argparse": ("import argparse; c = argparse.Namespace(v=2)", "return x * c.v", "c.v = 3"),
     "config of nodes": (NODES, "return x * c.loss.gamma", "c.loss.gamma = 0.5"),
     "unread count": ("c = Plain(2); c.n = 0", "return x * c.get()", "c.v = 3", "fixed", "c.n += 1"),
@@ -158,6 +159,10 @@ ONCE_WRONG = {
     "array of objects": ("c = objects(bytearray([2]))", "return x * c[0][0]", "c[0][0] = 3"),
     "property in C": ("c = InC(2)", "return x * c.v", "c._v = 3"),
     "slot's descriptor": ("c = Slots(2)", "return x * Slots.v.__get__(c)", "c.v = 3"),
+    "__getattr__ in C": ("c = AttrDict(v=2)", "return x * c.v", "c.v = 3"),
+    "member of an enum": ("c = Forwarding(having(enum.Enum('M', 'A').A, 2))", "return x * [c][0].v.v", "c.v.v = 3"),
+    "array on its own state": ("", "state.add_(1)\nreturn torch.as_tensor(x) * 1", "pass", "state.numpy()"),
+    "array read in a closure": ("", "return fixed * sum(float((x * 2)[0]) for _ in 'ab')", "pass", "np.random.rand(1)"),
     "class's dict": ("K = a_class([2])", "return x * K.__dict__[KEY][0]", "K.v[0] = 3"),
     "class's base": ("K = type('K', (a_class([2]),), {})", "return x * K.__base__.v[0]", "K.v[0] = 3"),
     "metaclass": ("K = having(type('M', (type,), {}), [2])('K', (), {})", "return x * GET(K)[0]", "K.v[0] = 3"),

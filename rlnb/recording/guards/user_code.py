@@ -152,7 +152,7 @@ class UserCode:
             self._origin_of(container)
             self._reach.items_of(container)
             return container[key] if -len(container) <= key < len(container) else MISSING
-        self._escape(container)
+        self._escape(container, is_whole=False)
         return UNKNOWN
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -184,6 +184,10 @@ class UserCode:
         is_intercepted = type(self._in_class(kind, "__getattribute__")) is FunctionType
         if value is not MISSING and not (is_intercepted or hasattr(type(in_class), "__set__")):
             return value
+        fallback = self._in_class(kind, "__getattr__") if in_class is MISSING else MISSING
+        if fallback is not MISSING and type(fallback) is not FunctionType:  # as `dict.__getitem__`
+            self._escape(fallback)
+            self._escape(owner, is_whole=False)
         if type(in_class) is FunctionType or not hasattr(type(in_class), "__get__"):
             return UNKNOWN if is_intercepted or in_class is MISSING else in_class
         if type(in_class) is _FIELD:

@@ -1,6 +1,7 @@
 """A tape: a recording bound to its owner's memory, with the checks that each replay must pass."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from rlnb._internals.recording import bump_versions
@@ -51,6 +52,8 @@ class Binding:
 
     def inputs(self, arguments: Arguments) -> list[Any] | None:
         """The tensors and then the containers to run on, or None if they do not lie as they did."""
+        if arguments.arrays and self._writes_into_an_array(arguments):
+            return None
         if self._carried:
             carried = Arguments(tuple([get() for get in self._carried]), {})
             if carried.signature != self._carried_signature:
@@ -65,6 +68,15 @@ class Binding:
             is_alike = is_alike and all(every[a] is every[b] for a, b in self._twins)
         return given if is_alike and self._overlaps.are_as_recorded(given) else None
 
+    def _writes_into_an_array(self, arguments: Arguments) -> bool:
+        """An array can share a weight's memory without sharing its storage."""
+        spans = [_span_of(tensor) for _, tensor in arguments.arrays]
+        return any(start < b and a < end for start, end in spans for a, b in self._written_spans)
+
+    @cached_property
+    def _written_spans(self) -> list[tuple[int, int]]:
+        return list(map(_span_of, self.recording.written))
+
     def run(self, given: list[Any]) -> Any:
         result = (
             _holding(self._locks, self.executable.run, given)
@@ -73,6 +85,11 @@ class Binding:
         )
         bump_versions(self.recording.written)  # autograd, and some caches, count a tensor's edits
         return result
+
+
+def _span_of(tensor: Any) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
 def _holding(locks: list[Any], run: Callable[[Any], Any], given: list[Any]) -> Any:

@@ -6,6 +6,7 @@ import signal
 import sys
 from _multiprocessing import SemLock
 from collections.abc import Callable
+from inspect import CO_GENERATOR
 from types import FrameType
 from typing import Any
 
@@ -262,7 +263,9 @@ class Tracer:
                 self._reads.__enter__().is_off = False
                 self._with_reads_on.append(frame)
             self.catches_errors |= handles_errors(code)
-            self._arrays.passes(frame.f_locals.values())
+            if not code.co_flags & CO_GENERATOR:  # which starts again after each `yield`
+                given = set(frame.f_locals) - set(code.co_freevars)
+                self._arrays.passes(map(frame.f_locals.get, given))
             self._user.enter(frame)
         else:
             if caller not in self._names and module.partition(".")[0] in sys.stdlib_module_names:
@@ -282,7 +285,7 @@ class Tracer:
             self._reads.is_off = True
         if self._names.pop(frame, None) is None:
             self._arrays.passes([value])
-        if self._frames and not is_plain(type(value)):
+        if self._frames and value is not None:
             if names := self._names.get(self._frames[-1]):
                 self.library.follow([value], names)
             else:
