@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 _MOST_UNPAID = 4  # recordings that replays have not made up for
-_FIRST_PAUSE, _GROWTH = 200, 4  # calls
+_FIRST_PAUSE, _GROWTH = 200, 16  # calls
 
 
 @dataclass

@@ -131,7 +131,7 @@ class _Collecting:
     def next_batch(self) -> Any:
         members, first = self.members, self.collectors[0]
         # The first member is always looked at, for what all have in common, such as their classes.
-        if members.edits != self._checked or self._obstacles_of(first):
+        if members.edits != self._checked or self._obstacles_of(first) or self._is_outdated():
             members.pay()
             self._look_at_members()
         if self.reasons:
@@ -152,6 +152,9 @@ class _Collecting:
         members.owed[self] = self._count_batches
         self._checked = members.edits.copy()
         return hidden_data(without_private(batch) if first._has_private_keys else batch)
+
+    def _is_outdated(self) -> bool:
+        return bool(self.step and self.step.own[0].engine.direct is not self.step.own[0].direct)
 
     def _count_batches(self) -> None:
         batches, self._owed_batches = self._owed_batches, 0

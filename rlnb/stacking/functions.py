@@ -17,9 +17,9 @@ from rlnb.explaining import Explanation
 from rlnb.recording import audit, diagnosis, switch
 from rlnb.recording.cache import Cache, Tape
 from rlnb.recording.capture import Captured, Warner, explain_cache, name_of
-from rlnb.recording.guards.changes import subject_of
+from rlnb.recording.guards.changes import key_of, subject_of
 from rlnb.recording.guards.checking import Guards
-from rlnb.recording.guards.kinds import Origin, Probe
+from rlnb.recording.guards.kinds import Entry, Guard, Namespace, Origin, Probe
 from rlnb.recording.obstacles import Obstacle
 from rlnb.recording.passes.stack_program import check_alike, stacked
 from rlnb.recording.passes.stack_rules import STEP_COUNTING
@@ -249,13 +249,14 @@ class _StackedGuards:
         return self._common.hold()
 
 
-def _what_it_guards(guard: Any) -> Any:
+def _what_it_guards(guard: Guard) -> Any:
     """Equal for two guards of which one can stand for the other."""
-    if hasattr(guard, "before"):
-        state = tuple(map(id, guard.before.values())), guard.is_whole, len(guard.names)
-    else:
-        state = getattr(getattr(guard, "place", None), "key", None), id(getattr(guard, "value", 0))  # type: ignore[assignment]
-    return subject_of(guard), state
+    if isinstance(guard, Namespace):
+        values = tuple(map(id, guard.before.values()))
+        return id(guard.live), guard.is_whole, frozenset(guard.names), values
+    if isinstance(guard, Entry):
+        return key_of(guard), id(guard.value)
+    return subject_of(guard)
 
 
 class StackedFunction(Each):
