@@ -24,6 +24,7 @@ class Guards:
         self.all = guards
         self._last_broken: Guard | None = None
         spaces = [each for each in guards if type(each) is Namespace]
+        spaces = [each for each in spaces if each.is_whole or each.names]
         contents = [each for each in guards if type(each) is Contents]
         entries = [each for each in guards if type(each) is Entry]
         weights = [each for each in guards if type(each) is Weight]

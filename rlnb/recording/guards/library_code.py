@@ -90,7 +90,7 @@ class LibraryCode:
                     self._follow_globals(vars(value), names)
             elif callable(value) or is_plain(type(value)):
                 space.names.add(name)
-                if isinstance(value, type):
+                if isinstance(value, type) and _has_any(value, names.names):
                     self._reach.classes_of(value)
                 elif type(value) is CACHE:
                     self._caches[id(value)] = value
@@ -182,6 +182,11 @@ class LibraryCode:
         self._reach.fixed.append(value)
         self._reach.mark(value, origin)
         self.follow(held_by(value), NO_NAME)
+
+
+def _has_any(kind: type, names: frozenset[str]) -> bool:
+    """If not, the class is only compared or called, and its methods will show it when they run."""
+    return any(not names.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
 def _forwards(code: CodeType) -> bool:

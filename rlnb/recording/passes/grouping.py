@@ -84,11 +84,10 @@ def _conflicts(step: Kernel, earlier: list[Kernel]) -> bool:
 
 
 def _can_compile(kernel: Kernel, flat: dict[int, View], state: set[int]) -> bool:
-    # A fused optimizer or RNN is as quick as it can be, and so is a foreach call on weights.
-    is_fused = "fused" in kernel.name or "_foreach" in kernel.name
+    # An RNN is as quick as it can be. A write to a weight would only gain two copies.
     return (
         kernel.is_pure
-        and not ("rnn" in kernel.name or (is_fused and kernel.writes & state))
+        and not ("rnn" in kernel.name or kernel.writes & state)
         and not (kernel.edited and kernel.made)
         and all(
             view.slot in flat and nesting(view, flat[view.slot].shape[0]) is not None
