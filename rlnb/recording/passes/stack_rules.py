@@ -28,6 +28,14 @@ def addmm(kernel: Kernel, blocks: dict[View, Tensor], size: int) -> Tensor:
     )
 
 
+def element_by_element(kernel: Kernel, blocks: dict[View, Tensor], size: int) -> Any:
+    """For kernels in place that vmap lacks. On operands of one shape, rows make no difference."""
+    if len({view.shape for view in kernel.operands}) > 1:
+        raise ValueError("Its operands are broadcast.")
+    args, options = _arguments(kernel, blocks, size)
+    return kernel.op(*args, **options)
+
+
 def fused_optimizer(kernel: Kernel, blocks: dict[View, Tensor], size: int) -> None:
     """It works element by element, but for its count of steps. All members must have the same."""
     args, options = _arguments(kernel, blocks, size)
@@ -50,9 +58,11 @@ def multinomial(kernel: Kernel, blocks: dict[View, Tensor], size: int) -> Tensor
     return (odds / noise).argmax(-1, keepdim=True)
 
 
+_LACKING = aten.lerp_.Scalar, aten.lerp_.Tensor, aten.addcmul_.default, aten.clamp_.Tensor
 STEP_COUNTING = {getattr(aten, name).default for name in ("_fused_adam_", "_fused_adamw_")}
 RULES: dict[Any, Any] = {
     aten.addmm.default: addmm,
+    **dict.fromkeys(_LACKING, element_by_element),
     aten.multinomial.default: multinomial,
     **dict.fromkeys(STEP_COUNTING, fused_optimizer),
 }
