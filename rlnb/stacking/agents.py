@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -176,13 +177,15 @@ class Agents(Sequence[Any]):
                     return self._shown(item)
                 yield self._shown(item)
         finally:
-            self._resume(loop, generator.close)
+            if not under_transform():  # as when it is garbage, collected during another's run
+                self._resume(loop, generator.close)
 
     def _shown(self, value: Any) -> Any:
         """A result of the loop, with the members' dimension in sight."""
         kind = type(value)
         if isinstance(value, Each):
             values = [each.detach() if hasattr(each, "detach") else each for each in value._values]
+            values = [each.item() if isinstance(each, np.generic) else each for each in values]
             if all(type(each) in (bool, int, float) for each in values):
                 return torch.tensor(
                     values, dtype=torch.float64 if float in map(type, values) else None

@@ -49,6 +49,7 @@ class StackedCache(Cache):
     ) -> None:
         super().__init__(functions[0], name_of(functions[0]), **options)
         self._members, self._functions, self._alone = members, functions, alone
+        self.hints.eager_calls.as_one = True
 
     def call_with(self, args: Any, kwargs: Any) -> Any:
         """The loop's tensors go in with the members' dimension shown."""

@@ -15,6 +15,8 @@ class Stream:
     Kernels that take a generator are given `generator`. For other code they are swapped in.
     """
 
+    _bits: Any  # NumPy's bit generator
+
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
         self.generator, self.devices = torch.Generator("cpu"), list(devices)
         self.save()
@@ -28,7 +30,7 @@ class Stream:
         self.generator.set_state(torch.default_generator.get_state())
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state(legacy=False)
-        self._bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
 
     def restore(self) -> None:

@@ -2,10 +2,12 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
-from torchrl.envs import GymEnv
+from torchrl.data import LazyTensorStorage
+from torchrl.envs import GymEnv, SerialEnv
 
 import rlnb
 from rlnb.benchmarks import stacks
@@ -172,3 +174,59 @@ def test_it_combines_with_inductor(monkeypatch):
     agents = assert_as_alone(dqn, off_policy, seeds=2, grid={"compile": [True]})
     assert graphs
     assert_stacked(agents, "Collector", "update")
+
+
+def test_population_based_training_stays_stacked():
+    def build(seed):
+        net = examples.mlp(3, 1)
+        optimizer = torch.optim.Adam(net.parameters(), fused=True)
+
+        @rlnb.capture
+        def update(x):
+            net(x).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+        return net, optimizer, update
+
+    def turn(net, optimizer, update):
+        for _ in range(8):
+            update(torch.randn(4, 3))
+
+    def exploit(loser, winner):
+        for ours, theirs in zip(loser[:2], winner[:2], strict=True):
+            ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+        loser[1].param_groups[0]["lr"] *= 2
+
+    agents, by_hand = rlnb.stack(build, seeds=3), rlnb.stack(build, seeds=3)
+    for _ in range(2):
+        agents.run(turn)
+        for member in range(3):
+            with by_hand.alone(member) as parts, rlnb.eager():
+                turn(*parts)
+        exploit(agents[2], agents[0]), exploit(by_hand[2], by_hand[0])
+    torch.testing.assert_close(*([weights_in(each) for each in x] for x in (agents, by_hand)))
+    (update,) = agents._members.parts.values()
+    assert update.cache.counts["replayed"] >= 11 and rlnb.explain(agents).fast
+
+
+def test_priorities_and_a_batched_env():
+    def build(seed):
+        *_, update, exploration, loss = dqn(seed)
+        env = SerialEnv(2, lambda: GymEnv("CartPole-v1", categorical_action_encoding=True))
+        collector = rlnb.Collector(env, frames_per_batch=16, total_frames=128)
+        buffer = rlnb.TensorDictPrioritizedReplayBuffer(
+            alpha=0.7, beta=0.5, storage=LazyTensorStorage(200), batch_size=8
+        )
+        return collector, buffer, update, exploration, loss
+
+    def loop(collector, buffer, update, *_):
+        for steps in collector:
+            buffer.extend(steps.reshape(-1))
+            update(batch := buffer.sample())
+            buffer.update_tensordict_priority(batch)
+        return steps, batch["index"], batch["td_error"]
+
+    agents = assert_as_alone(build, loop, seeds=2)
+    assert_stacked(agents, "Collector", "update")
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(agents[1][-1])))
+    torch.testing.assert_close(weights_in([twin]), weights_in([agents[1][-1]]))

@@ -70,6 +70,7 @@ class EagerCalls:
         # Each owner's settings when it was first seen, or None once they have changed.
         self._settings: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
         self.scheduled = 0  # how many have changed
+        self.as_one = False  # whether one change takes all off the tape: a stack's must be alike
 
     def starting_in(self, frame: FrameType, module: str) -> EagerCall | None:
         """The eager call that `frame` is the start of, if it is one."""
@@ -108,7 +109,8 @@ class EagerCalls:
         if self._settings.setdefault(owner, settings) not in (settings, None):
             self._settings[owner] = None
             self.scheduled += 1
-        return is_only_kernels and self._settings[owner] is not None
+        has_changed = self.scheduled if self.as_one else self._settings[owner] is None
+        return is_only_kernels and not has_changed
 
 
 def state_of(owner: Any) -> tuple[list[Any], list[Tensor]]:
