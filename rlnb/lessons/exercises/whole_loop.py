@@ -13,6 +13,7 @@ import rlnb
 from rlnb import lab
 from rlnb.benchmarks.loops import weights
 from rlnb.benchmarks.tasks import DQN
+from rlnb.lab.exercises import counting_python
 from rlnb.lab.profiler import PHASES
 
 
@@ -150,7 +151,10 @@ def _training(training: Callable[..., Any], seed: int, turns: int) -> lab.Candid
 @cache
 def _budget(seed: int, turns: int) -> float:
     """A little more than the solution's calls, which differ between versions of TorchRL."""
-    return 1.25 * lab.count({"": _training(fast_training, seed, turns)})[""].python_calls
+    parts, work = _dqn(seed), lab.Work({})
+    with counting_python(work, fast_training):  # as an answer's are counted
+        fast_training(*parts, turns)
+    return 1.25 * work.calls.total()
 
 
 def _within_the_budget(work: lab.Work) -> str | None:
