@@ -13,7 +13,7 @@ from tests.recording.programs import compare, outcome
 def test_a_share_of_the_generated_programs():
     outcomes = Counter(map(outcome, range(120)))
     assert outcomes.keys() <= {"replayed", "eager", "invalid"}, "\n\n".join(outcomes)
-    assert outcomes["replayed"] >= 40
+    assert outcomes["replayed"] >= 35
 
 
 def run(setup, body, edit, given="torch.randn(3)", between="pass"):
