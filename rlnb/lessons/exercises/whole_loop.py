@@ -151,9 +151,9 @@ def _training(training: Callable[..., Any], seed: int, turns: int) -> lab.Candid
 @cache
 def _budget(seed: int, turns: int) -> float:
     """A little more than the solution's calls, which differ between versions of TorchRL."""
-    parts, work = _dqn(seed), lab.Work({})
+    (env, policy, loss, optimizer), work = _dqn(seed), lab.Work({})
     with counting_python(work, fast_training):  # as an answer's are counted
-        fast_training(*parts, turns)
+        fast_training(env, policy, loss, optimizer, turns)
     return 1.25 * work.calls.total()
 
 
