@@ -14,10 +14,18 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
+from rlnb._devices import devices_in_use
 from rlnb._internals import seeding as private
 from rlnb.versions import untried
 
-__all__ = ["RandomState", "seed_everything", "seed_if_unseeded", "seeded", "side_stream"]
+__all__ = [
+    "RandomState",
+    "rewinding_randomness",
+    "seed_everything",
+    "seed_if_unseeded",
+    "seeded",
+    "side_stream",
+]
 
 # Without a seed, Gymnasium takes 128 bits from the system and torch takes 53 or more. So the size
 # of a seed tells whether a person chose it.
@@ -40,7 +48,7 @@ class RandomState:
     def save(self) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._torch = torch.get_rng_state()
-        self._devices = {x: torch.get_device_module(x).get_rng_state(x) for x in _devices_in_use()}
+        self._devices = {x: torch.get_device_module(x).get_rng_state(x) for x in devices_in_use()}
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -61,32 +69,33 @@ class RandomState:
             outer.restore()
 
 
-def _devices_in_use() -> list[torch.device]:
-    if torch.cuda.is_initialized():  # Asking for its state would start it, which takes seconds.
-        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return [torch.device("mps")] if torch.backends.mps.is_available() else []
+@contextmanager
+def rewinding_randomness() -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    outer = RandomState()
+    try:
+        yield
+    finally:
+        outer.restore()
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Run a block with everything seeded, and leave the generators as they were found."""
-    outer, outer_seed = RandomState(), torch.initial_seed()
-    try:
-        seed_everything(seed)
-        yield
-    finally:
-        torch.cuda.manual_seed_all(outer_seed)  # what CUDA starts from, if it had not started
-        outer.restore()
+    outer_seed = torch.initial_seed()
+    with rewinding_randomness():
+        try:
+            seed_everything(seed)
+            yield
+        finally:
+            torch.cuda.manual_seed_all(outer_seed)  # what CUDA starts from, if it had not started
 
 
 @contextmanager
 def side_stream() -> Iterator[None]:
     """Run a block on numbers that follow from the present state, but neither use nor repeat it."""
-    outer = RandomState()
-    try:
+    with rewinding_randomness():
         draws = random.random(), np.random.random(), torch.rand(2, device="cpu").tolist()
-    finally:
-        outer.restore()
     with seeded(int.from_bytes(hashlib.sha256(repr(draws).encode()).digest()[:4], "big")):
         yield
 

@@ -17,7 +17,6 @@ from rlnb.lab._display import (
 )
 from rlnb.lab._machine import (
     describe_machine,
-    rewinding_randomness,
     summarise_machine,
     using_threads,
 )
@@ -25,6 +24,7 @@ from rlnb.lab._plots import plot_comparison
 from rlnb.lab._statistics import median_interval
 from rlnb.lab._style import picture
 from rlnb.lab._timing import Candidate, Candidates, as_candidates, time_interleaved
+from rlnb.seeding import rewinding_randomness
 
 Baseline = str | Sequence[str] | None
 

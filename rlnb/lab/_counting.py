@@ -10,8 +10,8 @@ import torch
 
 from rlnb._internals.dispatch import TorchDispatchMode, tree_leaves
 from rlnb.lab._display import html_table
-from rlnb.lab._machine import rewinding_randomness
 from rlnb.lab._timing import Candidates, as_candidates
+from rlnb.seeding import rewinding_randomness
 
 
 @dataclass(frozen=True)

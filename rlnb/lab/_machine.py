@@ -3,17 +3,17 @@
 import io
 import logging
 import platform
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import numpy as np
 import torch
 
+from rlnb._devices import accelerator_in_use
 from rlnb._internals.threads import swap_thread_limit
+from rlnb.seeding import seed_everything
 
 
 def start(seed: int = 0) -> torch.device:
@@ -27,9 +27,7 @@ def start(seed: int = 0) -> torch.device:
     # Colab also has the old `gym`, which prints a notice when TorchRL first imports it.
     with suppress(ImportError), redirect_stderr(io.StringIO()):
         import_module("gym")
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_everything(seed)
     torch.set_num_threads(1)
     swap_thread_limit(1)
     torch.backends.cudnn.allow_tf32 = False
@@ -65,28 +63,6 @@ def synchronise() -> None:
     """Wait for the work queued on a GPU. Without this, a clock measures only the queueing."""
     if accelerator_in_use():
         torch.accelerator.synchronize()
-
-
-def accelerator_in_use() -> bool:
-    # Starting CUDA takes seconds and memory, which a measurement on the CPU should not pay.
-    device = torch.accelerator.current_accelerator()
-    if device is None or device.type == "cuda":
-        return torch.cuda.is_initialized()
-    return torch.accelerator.is_available()
-
-
-@contextmanager
-def rewinding_randomness() -> Iterator[None]:
-    """Leave the global random generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    device = torch.accelerator.current_accelerator()
-    devices = range(torch.accelerator.device_count()) if accelerator_in_use() else []
-    try:
-        with torch.random.fork_rng(devices=devices, device_type=device.type if device else "cuda"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextmanager

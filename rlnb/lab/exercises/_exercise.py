@@ -8,12 +8,12 @@ from typing import Any
 from rlnb.lab._agreement import Check, Disagreement
 from rlnb.lab._comparison import compare
 from rlnb.lab._display import describe_error, source_text
-from rlnb.lab._machine import rewinding_randomness
 from rlnb.lab._timing import Candidates
 from rlnb.lab.exercises._inputs import Draw
 from rlnb.lab.exercises._judging import Answer, Failure, Judge, Unsolved
 from rlnb.lab.exercises._rules import Rule
 from rlnb.lab.exercises._verdict import Verdict
+from rlnb.seeding import rewinding_randomness
 
 
 @dataclass(frozen=True, eq=False)

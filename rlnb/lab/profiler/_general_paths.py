@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tensordict import is_tensor_collection
 
 from rlnb.explaining import Explanation, explain
-from rlnb.lab._machine import rewinding_randomness
 from rlnb.lab.profiler._phases import Call, Sample
 from rlnb.lab.profiler._techniques import RLNB, is_rlnbs
+from rlnb.seeding import rewinding_randomness
 
 
 class GeneralPath(NamedTuple):

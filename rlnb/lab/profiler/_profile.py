@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from rlnb._devices import accelerator_in_use
 from rlnb.lab._display import Shown
-from rlnb.lab._machine import accelerator_in_use, synchronise
+from rlnb.lab._machine import synchronise
 from rlnb.lab._style import picture
 from rlnb.lab.profiler import _report
 from rlnb.lab.profiler._advice import Advice, advise
