@@ -58,7 +58,7 @@ def imports(path):
 
 
 def layer(name):
-    if name in ("explaining", "recording"):  # The profiler asks these two what ran, and why.
+    if name.removesuffix(".py") in ("explaining", "recording", "seeding", "versions", "_devices"):
         return "mechanism"
     own = "_internals", "experiments", "lab", "benchmarks", "lessons"
     return name if name in own else "technique"
