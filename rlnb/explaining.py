@@ -65,10 +65,12 @@ def explain(thing: Any, *example: Any) -> Explanation:
     """Say whether `thing` takes rlnb's fast path, what stands in the way, and what would cure it.
 
     Args:
-        thing: A loss, policy, env, collector, replay buffer or captured function.
+        thing: A loss, policy, env, collector, replay buffer, GAE, captured function, captured
+            trainer or stack.
         example: What `thing` would be called with, where the path depends on it: a loss's batch.
     """
     raise TypeError(
-        "explain takes a loss, policy, env, collector, replay buffer or captured function; "
-        f"got {type(thing).__name__}. To explain a function, pass it through rlnb.capture first."
+        "explain takes a loss, policy, env, collector, replay buffer, GAE, captured function, "
+        f"captured trainer or stack; got {type(thing).__name__}. To explain a function, pass it "
+        "through rlnb.capture first."
     )
