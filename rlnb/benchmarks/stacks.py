@@ -12,12 +12,13 @@ from typing import Any
 
 import rlnb
 from rlnb.benchmarks import loops, tasks
-from rlnb.benchmarks.agents import ALL_TECHNIQUES, CAPACITY, make_agent, train
+from rlnb.benchmarks.agents import ALL_TECHNIQUES, make_agent, train
 from rlnb.benchmarks.envs import TorchCartPole
 from rlnb.benchmarks.tasks import PPO, Task
 from rlnb.lab import Candidate
 
 UPDATES = 64  # in one timed call; PPO makes all 80 of a batch
+REJAX_CAPACITY = 2_000  # Its time grows with its buffer, so it is given a small one.
 
 TORCH_PPO = replace(
     PPO,
@@ -105,7 +106,7 @@ def _rejax(task: Task, seeds: int, updates: int) -> Candidate:
     else:
         # It steps each env once between updates, so DQN's four frames come from four envs.
         options |= {"num_envs": task.frames_per_batch, "batch_size": task.batch_size}
-        options |= {"buffer_size": CAPACITY, "fill_buffer": 0, "polyak": 1 - task.tau}
+        options |= {"buffer_size": REJAX_CAPACITY, "fill_buffer": 0, "polyak": 1 - task.tau}
     algorithm = getattr(rejax, task.algorithm.upper()).create(agent_kwargs=layers, **options)
     iterations = task.frames_for(updates) // task.frames_per_batch
 
