@@ -41,7 +41,7 @@ def _settings(runs: Sequence[Run]) -> pd.DataFrame:
 
 def _beside(settings: pd.DataFrame, numbers: pd.DataFrame) -> pd.DataFrame:
     """Both, with a setting that has the name of a number, such as "runs", told apart."""
-    return settings.join(numbers, lsuffix=" (setting)")
+    return settings.rename(columns={name: f"{name} (setting)" for name in numbers}).join(numbers)
 
 
 def scores(runs: Sequence[Run], metric: str, last: int = 1) -> np.ndarray:
