@@ -11,14 +11,17 @@ __all__ = [
     "has_own_generator",
     "is_hidden",
     "open_level",
+    "owns_its_memory",
     "put_on_mode",
     "sample_with",
+    "swap_contents",
     "take_off_mode",
     "unhidden",
 ]
 
 is_hidden = _functorch.is_batchedtensor
 put_on_mode = torch._C._push_on_torch_function_stack
+swap_contents = torch._C._swap_tensor_impl  # `torch.utils.swap_tensors` refuses weak references
 
 
 def open_level(size: int) -> None:
@@ -36,6 +39,13 @@ def unhidden(tensor: torch.Tensor) -> torch.Tensor:
     """What a wrapper holds, with the hidden dimension first."""
     whole, dim = _functorch.get_unwrapped(tensor), _functorch.maybe_get_bdim(tensor)
     return whole.movedim(dim, 0) if dim else whole
+
+
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether no view, array or graph uses this tensor's memory."""
+    storage = tensor.untyped_storage()  # which is the second user
+    users = torch._C._storage_Use_Count(storage._cdata)
+    return bool(tensor._use_count() == 1 and users == 2)
 
 
 def take_off_mode(mode: Any) -> bool:

@@ -3,7 +3,9 @@
 import inspect
 import math
 import operator
+import random
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -11,6 +13,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlnb.experiments._fingerprint import Fingerprint, digest
 from rlnb.experiments._run import Run
@@ -130,3 +133,21 @@ def _name_of(value: Any) -> str:
         return value.__name__
     text = repr(value)
     return type(value).__name__ if " at 0x" in text or "\n" in text or len(text) > 200 else text
+
+
+def global_generators() -> list[Any]:
+    """`from random import choice` holds one of these. A copy of it would escape the run's seed."""
+    return [random.seed.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
+
+
+def copied(settings: dict[str, Any]) -> dict[str, Any]:
+    """So that a run which changes a list or a network leaves it as it was for the others."""
+    return {name: _copy(value) for name, value in settings.items()}
+
+
+def _copy(setting: Any) -> Any:
+    shared = {id(generator): generator for generator in global_generators()}
+    try:
+        return setting if type(setting) is object else deepcopy(setting, shared)
+    except Exception:  # such as a module
+        return setting

@@ -3,12 +3,10 @@
 import inspect
 import json
 import platform
-import random
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -16,22 +14,18 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
+from rlnb.experiments._planning import copied
 from rlnb.experiments._run import BadRow, Row, as_row
-from rlnb.experiments._stacks import stacks_of
+from rlnb.experiments._stacks import FEWEST, kind_of, stacks_of
 from rlnb.lab._machine import using_threads
 from rlnb.seeding import seeded
-from rlnb.stacking import Agents
+from rlnb.stacking import Agents, MembersDiffer
+from rlnb.stacking.members import blamed_for
 
 _PACKAGES = ("rlnb", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "stable_baselines3")
 _SECONDS_BETWEEN_REPORTS = 0.5
-
-
-def global_generators() -> list[Any]:
-    """`from random import choice` holds one of these. A copy of it would escape the run's seed."""
-    return [random.seed.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -89,26 +83,39 @@ def run_job(work: Work, numerics: Numerics, report: Report) -> list[Outcome]:
     """An outcome for each member of the job."""
     outcomes: dict[int, Outcome] = {}
     singly: dict[int, str] = {}  # each with the reason, if there is one to give
-    waiting = list(range(len(work.members))) if work.build else []
+    waiting = [list(range(len(work.members)))]  # groups of runs to try together
     while work.build and waiting:
-        settings = {n: {k: _copy(v) for k, v in work.members[n].items()} for n in waiting}
-        waiting = []
+        settings = {n: copied(work.members[n]) for n in waiting.pop()}
         with numerics.applied():
-            for numbers, agents in stacks_of(work.build, settings, singly):
+            for members in stacks_of(work.build, settings, singly):
+                numbers = list(members)
                 try:
+                    agents = Agents(list(members.values()))
                     outcomes |= _run_stacked(work, numbers, agents, numerics, report)
                 except (Exception, SystemExit) as error:
-                    # One member's error costs only that member. Any other is the loop's.
-                    member = vars(error).get("member")
-                    failed = numbers if member is None else [numbers[member]]
-                    cause = f"in a stack, the loop raised {type(error).__name__}: {error}"
-                    singly |= dict.fromkeys(failed, cause if member is None else "")
-                    waiting += [number for number in numbers if number not in failed]
+                    waiting += _regrouped(work, numbers, error, singly)
     for number in range(len(work.members)):
         if number not in outcomes:
             outcome = outcomes[number] = _run_alone(work, number, numerics, report)
             outcome.why_singly = "" if outcome.traceback else singly.get(number, "")
     return [outcomes[number] for number in sorted(outcomes)]
+
+
+def _regrouped(
+    work: Work, numbers: list[int], error: BaseException, singly: dict[int, str]
+) -> list[list[int]]:
+    """The groups that are worth another try, after a stack has raised. The rest go to `singly`."""
+    if failed := [numbers[member] for member in blamed_for(error)]:  # it costs only those members
+        singly |= dict.fromkeys(failed, "")
+        return [[number for number in numbers if number not in failed]]
+    cause = f"in a stack, the loop raised {type(error).__name__}: {error}"
+    singly |= dict.fromkeys(numbers, cause)
+    by_kind: dict[str, list[int]] = {}
+    for number in numbers:
+        by_kind.setdefault(kind_of(work.members[number]), []).append(number)
+    # The loop may have branched on a setting. Then the seeds of one setting still go together.
+    is_worth_it = isinstance(error, MembersDiffer) and len(by_kind) > 1
+    return [group for group in by_kind.values() if is_worth_it and len(group) >= FEWEST]
 
 
 def _run_stacked(
@@ -138,7 +145,7 @@ def _run_stacked(
 
 def _run_alone(work: Work, index: int, numerics: Numerics, report: Report) -> Outcome:
     outcome = Outcome(versions=versions() | {"threads": str(numerics.threads)})
-    rows, arguments = outcome.rows, {k: _copy(v) for k, v in work.members[index].items()}
+    rows, arguments = outcome.rows, copied(work.members[index])
     started = due = perf_counter()
     reported = 0
     try:
@@ -155,15 +162,6 @@ def _run_alone(work: Work, index: int, numerics: Numerics, report: Report) -> Ou
         outcome.bad_row = str(error) if isinstance(error, BadRow) else None
     outcome.seconds = perf_counter() - started
     return outcome
-
-
-def _copy(setting: Any) -> Any:
-    """So that a run which changes a list or a network leaves it as it was for the next."""
-    shared = {id(generator): generator for generator in global_generators()}
-    try:
-        return setting if type(setting) is object else deepcopy(setting, shared)
-    except Exception:  # such as a module
-        return setting
 
 
 def _call(work: Work, arguments: dict[str, Any]) -> Any:

@@ -10,7 +10,8 @@ from typing import Any
 import cloudpickle
 
 from rlnb.experiments._fingerprint import Fingerprint
-from rlnb.experiments._running import Work, global_generators
+from rlnb.experiments._planning import global_generators
+from rlnb.experiments._running import Work
 
 
 @dataclass(frozen=True)

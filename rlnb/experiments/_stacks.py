@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from rlnb.experiments._planning import check_takes, plan
+from rlnb.experiments._planning import check_takes, copied, plan
 from rlnb.stacking.agents import Agents, Member
 
 
@@ -29,7 +29,7 @@ def stack(
         raise TypeError("Pass the function itself, as in stack(build), without calling it.")
     planned = plan(seeds, grid, {})
     check_takes(build, planned[0].settings)
-    settings = [{"seed": each.run.seed, **each.settings} for each in planned]
+    settings = [copied({"seed": each.run.seed, **each.settings}) for each in planned]
     first = Member.built_by(build, settings[0])
     if (most := first.most_that_fit()) < len(settings):
         raise MemoryError(
@@ -44,7 +44,7 @@ def stack(
     return Agents(members)
 
 
-_FEWEST = 3  # members, below which a stack gains too little to repay its recording
+FEWEST = 3  # members, below which a stack gains too little to repay its recording
 _MOST_WEIGHTS = 150_000  # in a member, beyond which the time goes on arithmetic, stacked or not
 
 
@@ -54,7 +54,7 @@ def why_not_stack(first: Member) -> str | None:
         return "build returns no function from rlnb.capture, so a stack would gain nothing"
     if first.weights > _MOST_WEIGHTS:
         return f"with {first.weights:,} weights in each, a stack would be no faster"
-    if _most_in_a_stack(first) < _FEWEST:
+    if _most_in_a_stack(first) < FEWEST:
         return "a stack would not fit in memory"
     return None
 
@@ -63,19 +63,24 @@ def _most_in_a_stack(member: Member) -> int:
     return member.most_that_fit() // max(2, os.cpu_count() or 1)  # every core may hold a stack
 
 
+def kind_of(settings: dict[str, Any]) -> str:
+    """Equal for runs that differ only in their seeds."""
+    return repr({**settings, "seed": None})
+
+
 def stacks_of(
     build: Callable[..., Any], settings: dict[int, dict[str, Any]], singly: dict[int, str]
-) -> Iterator[tuple[list[int], Agents]]:
-    """Stacks of the runs that can go together, each with its runs' numbers.
+) -> Iterator[dict[int, Member]]:
+    """The members of each stack of runs that can go together, by their runs' numbers.
 
     The other runs are put into `singly`, each with the reason.
     """
     waiting = dict(settings)
-    while len(waiting) >= _FEWEST:
+    while len(waiting) >= FEWEST:
         members, refused = dict[int, Member](), set[str]()
         for number, each in list(waiting.items()):
             # Seeds seldom change shapes, so one run stands for its settings.
-            if (kind := repr({**each, "seed": None})) in refused:
+            if (kind := kind_of(each)) in refused:
                 continue
             try:
                 member = Member.built_by(build, each)
@@ -85,7 +90,7 @@ def stacks_of(
                 continue
             first = next(iter(members.values()), member)
             if reason := why_not_stack(member):
-                alike = [n for n, x in waiting.items() if repr({**x, "seed": None}) == kind]
+                alike = [n for n, x in waiting.items() if kind_of(x) == kind]
                 singly |= dict.fromkeys(alike, reason)
                 waiting = {n: x for n, x in waiting.items() if n not in alike}
             if reason or member.shapes != first.shapes:
@@ -95,10 +100,10 @@ def stacks_of(
             del waiting[number]
             if len(members) == _most_in_a_stack(first):
                 break
-        if len(members) >= _FEWEST:
-            yield list(members), Agents(list(members.values()))
+        if len(members) >= FEWEST:
+            yield members
         else:
-            singly |= dict.fromkeys(members, f"fewer than {_FEWEST} runs have these shapes")
+            singly |= dict.fromkeys(members, f"fewer than {FEWEST} runs have these shapes")
     singly |= dict.fromkeys(
-        waiting, f"fewer than {_FEWEST} runs have these shapes" * (len(settings) >= _FEWEST)
+        waiting, f"fewer than {FEWEST} runs have these shapes" * (len(settings) >= FEWEST)
     )

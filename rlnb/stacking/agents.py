@@ -1,6 +1,7 @@
 """`Agents`: the members of a stack, and the running of one loop for all of them."""
 
 import inspect
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,20 +12,23 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from rlnb._internals.recording import under_transform
 from rlnb.explaining import Explanation, Reason, explain
 from rlnb.recording import Captured
 from rlnb.recording.runtime.layout import free_bytes
 from rlnb.seeding import seeded
-from rlnb.stacking import buffers, collectors, functions
-from rlnb.stacking.hiding import HiddenMembers, shown_data
-from rlnb.stacking.members import Members
+from rlnb.stacking import buffers, collectors, functions, sharing
+from rlnb.stacking.containers import entries_in, with_entries
+from rlnb.stacking.hiding import HiddenMembers, MembersDiffer, shown_data
+from rlnb.stacking.members import Members, blamed_for
 from rlnb.stacking.parts import Each, gather, in_turn, stand_for
 from rlnb.stacking.reaching import held_by_member, reachable_from
 from rlnb.stacking.streams import Stream
 
 _COPIES_OF_A_WEIGHT = 4  # itself, its gradient, and an optimizer's two averages
+_NAMES_A_PART = re.compile(r"\bEach\b(?! member)|Stacked[BCF]\w+|of each of \d+ members")
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Member:
     nbytes: dict[torch.device, int]  # an estimate, for when it has been training for a while
     weights: int  # how many numbers it trains
     has_captured: bool
+    held: list[Any]  # its tensors, collectors, buffers, optimizers and captured functions
+    places: list[sharing.Place]  # outside it, where its settings lay when it had been built
 
     @classmethod
     def built_by(cls, build: Callable[..., Any], settings: dict[str, Any]) -> "Member":
@@ -55,7 +61,7 @@ class Member:
             nbytes[tensor.device] += copies * tensor.nbytes
         steps = [each._layout for each in held if getattr(each, "_layout", None) is not None]
         row = max((each.bytes() // each.numel() for each in steps), default=0)
-        for each in (each for each in held if not isinstance(each, (Tensor, Captured))):
+        for each in (each for each in held if not isinstance(each, (Tensor, Captured, Optimizer))):
             shapes.append(
                 (getattr(each, "frames_per_batch", None), getattr(each, "_batch_size", None))
             )
@@ -71,6 +77,8 @@ class Member:
             nbytes,
             trained,
             any(type(each) is Captured for each in held),
+            held,
+            sharing.places_of(build, settings),
         )
 
     def check_alike(self, other: "Member") -> None:
@@ -101,10 +109,14 @@ class Agents(Sequence[Any]):
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
+        held = [member.held for member in members]
+        sharing.check_apart(held)
+        sharing.check_not_overwritten([place for member in members for place in member.places])
         self.settings = [member.settings for member in members]
         self._parts = [member.parts for member in members]
         self._members = own = Members(self.settings, [member.stream for member in members])
-        own.mode = HiddenMembers(partial(in_turn, own), own.outside)
+        own.mode = HiddenMembers(own.size, partial(in_turn, own), own.outside)
+        own.datasets = sharing.buffers_in_common(held)
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -167,6 +179,14 @@ class Agents(Sequence[Any]):
             return members.while_hiding(function)
         except Exception as error:
             _name_member(error, members)
+            is_unexplained = not (isinstance(error, MembersDiffer) or blamed_for(error))
+            if is_unexplained and _NAMES_A_PART.search(str(error)):
+                raise MembersDiffer(
+                    "The loop passes a part of all members to code that needs one member's own "
+                    f"({type(error).__name__}: {str(error).splitlines()[0]}).",
+                    "Make schedulers, optimizers and modules in build, and move other such lines "
+                    "into a function that build returns.",
+                ) from error
             raise
 
     def _items(self, loop: Any, generator: Any) -> Iterator[Any]:
@@ -196,10 +216,14 @@ class Agents(Sequence[Any]):
             return values if isinstance(together, Each) else self._shown(together)
         if isinstance(value, Tensor) or kind is TensorDict:
             return shown_data(value, len(self))
-        if kind in (list, tuple) or hasattr(kind, "_fields"):
-            items = list(map(self._shown, value))
-            return kind(*items) if hasattr(kind, "_fields") else kind(items)
-        return {k: self._shown(v) for k, v in value.items()} if isinstance(value, dict) else value
+        entries = value if isinstance(value, dict) else entries_in(value)
+        if entries is not None and not sharing.is_common_record(value):
+            shown = {key: self._shown(each) for key, each in entries.items()}
+            return shown if entries_in(value) is None else with_entries(value, shown)
+        if sharing.holds_hidden(value):
+            cause = f"The loop's {kind.__name__} holds a tensor that differs among the members."
+            raise MembersDiffer(cause, sharing.CARRIERS)
+        return value
 
 
 def _advance(generator: Generator[Any, None, Any]) -> tuple[bool, Any]:
@@ -211,8 +235,8 @@ def _advance(generator: Generator[Any, None, Any]) -> tuple[bool, Any]:
 
 def _name_member(error: Exception, members: Members) -> None:
     """The error keeps its type, and gains the member in its text."""
-    if (member := vars(error).get("member")) is not None:
-        note = f"In the stack's {members.name(member)}"
+    if blamed := blamed_for(error):
+        note = f"In the stack's {members.name(blamed[0])}"
         if error.args and isinstance(error.args[0], str):
             error.args = (f"{note}: {error.args[0]}", *error.args[1:])
         else:

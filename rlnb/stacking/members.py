@@ -9,9 +9,11 @@ import torch
 from rlnb._internals.stacking import close_level, open_level, put_on_mode, take_off_mode
 from rlnb.seeding import seeded
 from rlnb.stacking.hiding import MembersDiffer
+from rlnb.stacking.sharing import Lender
 from rlnb.stacking.streams import Stream
 
 _NOBODYS_SEED = 2**32 - 5
+_CPU = torch.default_generator
 
 
 class Members:
@@ -24,6 +26,7 @@ class Members:
     Attributes:
         reachable: The ids of all that the loop can reach by variables, or None if that is too much.
         owed: For each part that has put off some bookkeeping, the call that makes up for it.
+        turn: The member whose own code is running, if any is.
     """
 
     def __init__(self, settings: list[dict[str, Any]], streams: list[Stream]) -> None:
@@ -36,6 +39,13 @@ class Members:
         self.handed_out: dict[int, Any] = {}  # objects that all members share, and the loop has
         self._outer = Stream(streams[0].devices)  # the global states, while a member's are in use
         self._shared_stream = _unused_stream()  # in place while the loop runs, to see it draw
+        self._has_had_turns = False  # since the shared stream was last given a new seed
+        self._shared_seed = _NOBODYS_SEED
+        self._fault: Exception | None = None  # see `noted`
+        self.datasets: list[Any] = []  # the buffers that several members hold
+        self._writes: list[int] = []  # their counts, when the loop last went on
+        self.lender = Lender()
+        self.turn: int | None = None
         self.mode: Any = None
         self.is_running = self._is_hiding = False
         self._calls = 0
@@ -59,6 +69,8 @@ class Members:
         self.is_running = self._is_hiding = True
         callers = Stream()
         self._shared_stream.restore()
+        self._fault, self._shared_seed = None, torch.initial_seed()
+        self._writes = [buffer.write_count for buffer in self.datasets]
         open_level(self.size)
         try:
             with self.mode:
@@ -69,7 +81,7 @@ class Members:
             self.pay()
             used = Stream()
             callers.restore()
-        self._check_shared_stream(used)
+        self._check_unmixed(used)
         return result
 
     def outside(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -77,53 +89,98 @@ class Members:
         if not self._is_hiding:
             if not self.is_running:
                 raise RuntimeError("A stack's parts work only inside run. Use agents[i] outside.")
+            if self.turn is not None:
+                raise MembersDiffer(
+                    "One member's code calls back into the loop, and uses a part of all members.",
+                    "Define that function in build.",
+                )
             return function(*args)
         close_level()
         had_mode, self._is_hiding = take_off_mode(self.mode), False
         try:
             self._calls += 1
-            if not self._calls % 256:  # so that a long run does not end in this error
-                self._check_shared_stream(Stream())
+            # Now and then, so that a long run does not end in this error.
+            if not self._calls % 256 or _CPU.initial_seed() != self._shared_seed:
+                self._check_unmixed(Stream())
             if self.reachable is None:
                 self.touch()
             return function(*args)
+        except Exception as error:
+            if isinstance(error, MembersDiffer) or 0 < len(blamed_for(error)) < self.size:
+                self.noted(error)
+            raise
         finally:
             if self.reachable is None:
                 self.pay()
+            if self._has_had_turns:
+                self._renew_shared_stream()
             open_level(self.size)
             self._is_hiding = True
             if had_mode:
                 put_on_mode(self.mode)
 
-    def _check_shared_stream(self, now: Stream) -> None:
+    def noted(self, error: Exception) -> Exception:
+        """Not every member alone would raise `error`, so the loop must not catch it and go on."""
+        self._fault = self._fault or error
+        return error
+
+    def _renew_shared_stream(self) -> None:
+        """A loop that rewinds the generator does not rewind the members'. The old seed shows it."""
+        self._has_had_turns = False
+        if _CPU.initial_seed() == self._shared_seed:
+            self._shared_seed -= 1
+            _CPU.manual_seed(self._shared_seed)
+            self._shared_stream.generator.manual_seed(self._shared_seed)
+
+    def _check_unmixed(self, now: Stream) -> None:
+        if self._fault:
+            error = MembersDiffer(
+                "The loop caught an error that not every member alone would raise, and went on "
+                f"({type(self._fault).__name__}: {self._fault})",
+                "Catch it inside a function that build returns.",
+            )
+            blame(error, *blamed_for(self._fault))
+            raise error from self._fault
         if not self._shared_stream.is_like(now):
             self._shared_stream = _unused_stream()
             raise MembersDiffer(
-                "The loop draws from NumPy or `random`, or sets a seed. Each member alone would "
-                "get other numbers.",
+                "The loop draws from NumPy or `random`, sets a seed or restores a random state. "
+                "Each member alone would get other numbers.",
                 "Draw with torch, or move those lines into a function that build returns.",
+            )
+        if self._writes != [buffer.write_count for buffer in self.datasets]:
+            raise MembersDiffer(
+                "The members write into one replay buffer, so each would learn from all.",
+                "Make the buffer inside build.",
             )
 
     def each(
         self, calls: Sequence[Callable[[], Any]], chosen: Iterable[int] | None = None
     ) -> list[Any]:
         """Make each member's call, with its own random state. An error notes whose it is."""
-        outer, results = self._outer, []
+        outer, results, errors = self._outer, [], {}
         outer.save()
+        self._has_had_turns = True
         try:
             for member, call in zip(
                 range(self.size) if chosen is None else chosen, calls, strict=True
             ):
+                self.turn = member
                 self.streams[member].restore()
                 try:
                     results.append(call())
-                except Exception as error:
-                    blame(error, member)
+                except MembersDiffer:
                     raise
+                except Exception as error:  # the others go on, since they may all raise it
+                    errors[member] = error
                 finally:
                     self.streams[member].save()
         finally:
+            self.turn = None
             outer.restore()
+        for first in errors.values():
+            blame(first, *(n for n, each in errors.items() if type(each) is type(first)))
+            raise first
         return results
 
     @property
@@ -136,5 +193,10 @@ def _unused_stream() -> Stream:
         return Stream().detached()
 
 
-def blame(error: BaseException, member: int) -> None:
-    vars(error).setdefault("member", member)
+def blame(error: BaseException, *members: int) -> None:
+    vars(error).setdefault("stack_members", members)
+
+
+def blamed_for(error: BaseException) -> tuple[int, ...]:
+    """The members that raised `error` or its like. If there are none, it is the loop's."""
+    return tuple(vars(error).get("stack_members", ()))

@@ -22,7 +22,10 @@ _MOST_FOR_A_LOOP = 2000
 _PARTS = (nn.Module, Optimizer, BaseCollector, ReplayBuffer)
 
 
-def _walk(roots: Iterable[Any], follows_code: bool) -> Iterator[Any]:
+def walk(
+    roots: Iterable[Any], follows_code: bool = False, skipped: tuple[type, ...] = ()
+) -> Iterator[Any]:
+    """The roots and all that they hold. It does not look inside objects of the `skipped` kinds."""
     waiting, seen = list(roots)[::-1], set()
     while waiting:
         value = waiting.pop()
@@ -44,7 +47,7 @@ def _walk(roots: Iterable[Any], follows_code: bool) -> Iterator[Any]:
                 waiting += getattr(value, "__bases__", ())
         elif issubclass(kind, weakref.ref):
             waiting.append(value())
-        elif not issubclass(kind, (Tensor, Logger)):
+        elif not issubclass(kind, (Tensor, Logger, *skipped)):
             waiting += gc.get_referents(value)[::-1]
 
 
@@ -62,7 +65,7 @@ def _names_in(code: CodeType) -> set[str]:
 def reachable_from(roots: Iterable[Any]) -> set[int] | None:
     """The ids of all that code can reach by its variables. None if a member may be among that."""
     found = set()
-    for value in _walk(roots, follows_code=True):
+    for value in walk(roots, follows_code=True):
         found.add(id(value))
         if len(found) > _MOST_FOR_A_LOOP or issubclass(type(value), _PARTS):
             return None
@@ -70,7 +73,7 @@ def reachable_from(roots: Iterable[Any]) -> set[int] | None:
 
 
 def held_by_member(parts: Any) -> list[Any]:
-    """The tensors, collectors, buffers and captured functions among a member's parts."""
-    kinds = (Tensor, BaseCollector, ReplayBuffer, Captured)
-    found = (each for each in _walk([parts], follows_code=False) if issubclass(type(each), kinds))
+    """The tensors, collectors, buffers, optimizers and captured functions in a member's parts."""
+    kinds = (Tensor, BaseCollector, ReplayBuffer, Optimizer, Captured)
+    found = (each for each in walk([parts]) if issubclass(type(each), kinds))
     return [each for each in found if not isinstance(each, TensorDictBase)]

@@ -26,3 +26,14 @@ def test_an_overload_is_found_by_its_arguments():
     x = torch.empty(0)
     assert overload_for("lerp_", (x, x, 0.5), {}) is torch.ops.aten.lerp_.Scalar
     assert overload_for("lerp_", (x,), {}) is None
+
+
+def test_a_tensor_that_owns_its_memory_can_take_anothers_contents():
+    tensor = torch.zeros(3)
+    for alias in (torch.Tensor.detach, torch.Tensor.numpy, lambda each: each[0]):
+        user = alias(tensor)
+        assert not stacking.owns_its_memory(tensor)
+        del user
+        assert stacking.owns_its_memory(tensor)
+    stacking.swap_contents(tensor, torch.ones(2))
+    assert tensor.tolist() == [1, 1]

@@ -20,6 +20,7 @@ from tests.stacking.agents import assert_as_alone, dqn
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GAIN = 1.0
+OUTSIDE = torch.zeros(9)
 
 
 def regression(seed, lr=0.1, optimizer=torch.optim.SGD, middle=nn.Tanh):
@@ -173,8 +174,8 @@ MIXING = {
     "tolist": lambda x: x.tolist(),
     "numpy": lambda x: x.numpy(),
     "mask": lambda x: x[x > 0],
-    "a shared tensor": lambda x: torch.zeros(9).add_(x),
-    "an item of one": lambda x: torch.zeros(9).__setitem__(0, x[0]),
+    "a shared tensor": lambda x: OUTSIDE.add_(x),
+    "a view of the loop's": lambda x: torch.zeros(2, 9)[0].add_(x),
     "NumPy's generator": lambda x: np.random.rand(),
     "a seed": lambda x: torch.manual_seed(0) and None,
 }
