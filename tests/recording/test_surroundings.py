@@ -152,3 +152,20 @@ def test_in_ipython(tmp_path):
     )
     assert str([3.0, 3.0, 2.0] * 3) in done.stdout, done.stderr
     assert "`item()`" in done.stdout and "Error" not in done.stdout
+
+
+@pytest.mark.skipif(not hasattr(torch.Stream, "is_capturing"), reason="torch does not ask this")
+def test_a_fused_optimizer_is_replayed_on_a_machine_with_a_gpu(monkeypatch):
+    """Its step then asks the GPU's stream whether a CUDA graph is being captured."""
+    weight, gpu = torch.zeros(2, requires_grad=True), torch.device("cuda")
+    optimizer = torch.optim.SGD([weight], 1.0, fused=True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: gpu)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda: torch.Stream(device="cpu"))
+
+    def update(x):
+        (weight * x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert warmed(update).counts["replayed"] == 2
+    assert weight.tolist() == [-4, -4]

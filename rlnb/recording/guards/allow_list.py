@@ -126,7 +126,7 @@ def check_c_function(function: Any, by_library: bool) -> None:
         is_allowed |= by_library and name == "fspath"
         is_allowed &= not module.startswith("numpy.random")
     elif home is torch.Generator or getattr(home, "__name__", "").endswith(_QUEUES):
-        is_allowed = False
+        is_allowed = by_library and name == "is_capturing"  # optimizers ask, if there is a GPU
     elif home in TENSOR_CLASSES or module in KERNEL_MODULES or hasattr(torch.ops.aten, name):
         is_allowed = name not in ("get_num_threads", "initial_seed")
     elif by_library:
