@@ -61,6 +61,7 @@ def under_no_grad(x, gain):
             "40 random numbers",
         ),
         ({"rules": [lab.without("div")]}, lambda x, g: x.clone().div_(g**-1), "uses `div_`"),
+        ({"rules": [lab.without("tolist")]}, by_while, "uses `tolist`"),
         ({"rules": [lab.calls(by_loop, at_most=0)]}, by_helper, "calls `by_loop`, which"),
     ],
 )
@@ -72,9 +73,9 @@ def test_an_answer_with_the_right_values_is_refused_for_the_stated_reason(option
 
 
 def test_a_with_block_is_no_loop_and_tracing_is_left_as_it_was():
-    before = sys.gettrace()
+    before = sys.gettrace(), sys.getprofile()
     assert replace(SCALING, rules=[lab.no_loop]).check(under_no_grad).passed
-    assert sys.gettrace() is before
+    assert (sys.gettrace(), sys.getprofile()) == before
 
 
 def test_calls_and_gradients_of_a_module_among_the_arguments():
@@ -186,10 +187,26 @@ def test_a_failure_on_a_generated_input_is_shrunk_and_the_same_each_time():
         lambda x: (x < 0).all(),
         lambda x: x.shape[-1] > 500,
         lambda x: x.storage_offset(),
+        lambda x: not x.is_contiguous(),
+        lambda x: x.dtype == torch.float64,
     ],
 )
 def test_generated_tensors_include_what_an_author_leaves_out(is_special):
     assert not GENERATED.check(lambda x, gain: x * gain + bool(is_special(x))).passed
+
+
+def test_a_verdict_shows_the_layout_or_the_dtype_only_if_it_is_the_cause():
+    viewing = GENERATED.check(lambda x, gain: x.view(-1).view(x.shape) * gain).details
+    assert "Not contiguous: x" in viewing and "float64" not in viewing
+    casting = GENERATED.check(lambda x, gain: x.float() * gain).details
+    assert "float64" in casting and "contiguous" not in casting
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_an_unchanged_module_keeps_its_mode_and_its_frozen_weights():
+    exercise = lab.Exercise(lambda layer: 0, lambda: [(nn.Linear(1, 1),)], unchanged=["layer"])
+    assert "eval mode" in exercise.check(lambda layer: layer.eval() and 0).details
+    assert "frozen" in exercise.check(lambda layer: layer.requires_grad_(False) and 0).details
 
 
 def test_an_array_is_no_tensor_and_rounding_is_no_error():

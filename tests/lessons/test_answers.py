@@ -168,7 +168,109 @@ def anywhere(a, b, tolerance):
     return (a - b).abs().max() > tolerance
 
 
+def after(side_effect, solution):
+    """The solution, with something done to its first argument."""
+    return lambda first, *others: (side_effect(first), solution(first, *others))[1]
+
+
+def viewing(solution, place):
+    """The solution, but for a `view` where only `reshape` works."""
+    return lambda *case: (case[place].view(-1), solution(*case))[1]
+
+
+def freeze(module):
+    module.requires_grad_(False)
+
+
+def ranked(count=torch.int64, rand=torch.rand):
+    def draw(mask):
+        seen = mask.cumsum(-1, dtype=count)
+        return (seen <= rand(len(mask), 1) * seen[:, -1:]).sum(-1)
+
+    return draw
+
+
+def counts_frozen_weights(network):
+    def thawed():
+        return sum(p.requires_grad for p in network.parameters())
+
+    holds, before = guard_on(identity, torch.Tensor.data_ptr)(network), thawed()
+    return lambda: holds() and thawed() == before
+
+
+def step_in_float32(weight, x, y, rate):
+    error, size = torch.empty(y.shape), 2 * rate / y.numel()
+    return lambda: weight.addmm_(x.T, torch.mm(x, weight, out=error).sub_(y), alpha=-size)
+
+
+def winning(tie):
+    return lambda a, b: torch.where(tie(a[:, None], b), 0.5, (a[:, None] > b).float()).mean()
+
+
+def by_allclose(expected, actual, tolerance):
+    return [
+        key
+        for key, x in expected.items()
+        if key not in actual
+        or actual[key].shape != x.shape
+        or not torch.allclose(actual[key], x, rtol=0, atol=tolerance)
+    ]
+
+
+def with_a_table_of_powers(rewards, gamma):
+    returns, powers = rewards.clone(), gamma ** (2.0 ** torch.arange(12))
+    for n in range(math.ceil(math.log2(rewards.shape[-1]))):
+        returns[..., : -(2**n)] += powers[n] * returns[..., 2**n :]
+    return returns
+
+
+def looping_in_numpy(rewards, gamma):
+    returns = rewards.numpy().copy()
+    for t in reversed(range(returns.shape[-1] - 1)):
+        returns[..., t] += gamma * returns[..., t + 1]
+    return torch.from_numpy(returns)
+
+
+def looping_over_a_list(reward, done):
+    sums, ends = reward.tolist(), done.tolist()
+    for t in range(1, len(sums)):
+        sums[t] += sums[t - 1] * (not ends[t - 1])
+    return reward.new_tensor(sums)
+
+
+def looping_over_the_length(done, newest, length):
+    ends, starts = done | (torch.arange(len(done)) == newest), torch.ones_like(done)
+    for step in range(length - 1):
+        starts &= ~ends.roll(-step)
+    return starts
+
+
 WRONG = [
+    ("returns_by_doubling", lambda r, gamma: S.returns_by_doubling(r.float(), gamma)),
+    ("rows_of_each", lambda storage, index: S.rows_of_each(storage, index).float()),
+    ("prepare_step", step_in_float32),
+    ("encode_variables", viewing(S.encode_variables, 0)),
+    ("stacked_layer_norm", viewing(S.stacked_layer_norm, 2)),
+    ("dueling_q", viewing(S.dueling_q, 1)),
+    ("equal_episodes", viewing(S.equal_episodes, 1)),
+    ("rows_of_each", viewing(S.rows_of_each, 0)),
+    ("update_with_buffers", after(freeze, S.update_with_buffers)),
+    ("prepare_update", after(freeze, S.prepare_update)),
+    ("loop_ensemble", after(freeze, S.loop_ensemble)),
+    ("frozen_part", after(nn.Module.requires_grad_, S.frozen_part)),
+    ("frozen_part", after(nn.Module.eval, S.frozen_part)),
+    ("actor_loss", after(nn.Module.eval, S.actor_loss)),
+    ("after_burn_in", after(nn.Module.eval, S.after_burn_in)),
+    ("draw_integers", after(lambda _: torch.manual_seed(0), S.draw_integers)),
+    ("draw_integers", lambda low, high, n: low + (1000 * torch.rand(n)).long() % (high - low + 1)),
+    ("draw_integers", lambda low, high, n: S.draw_integers(low, high, n).squeeze()),
+    ("draw_from_rows", after(lambda _: torch.manual_seed(0), S.draw_from_rows)),
+    ("draw_from_rows", lambda mask: S.draw_from_rows(mask).squeeze()),
+    ("draw_from_rows", ranked(count=torch.int8)),
+    ("make_guard", counts_frozen_weights),
+    ("parted", by_allclose),
+    ("chance_of_beating", winning(torch.isclose)),
+    ("linear_of_each", lambda x, weight, bias: S.linear_of_each(x, weight, bias.detach())),
     ("speedup_from_rounds", lambda a, b: median(np.sort(a) / np.sort(b))),
     ("speedup_from_rounds", lambda a, b: median(np.divide(a, np.add(b, 1e-8)))),
     ("speedup_from_rounds", lambda a, b: median_high(np.divide(a, b))),
@@ -287,7 +389,27 @@ WRONG = [
     ("gradient_norm", lambda gradients: S.gradient_norm([g for g in gradients if g.ndim < 3])),
 ]
 
+# These give the right results, by means that the text forbids.
+AGAINST_A_RULE = [
+    ("returns_by_doubling", looping_in_numpy),
+    ("draw_from_rows", ranked(rand=lambda *shape: torch.tensor(np.random.rand(*shape)))),
+    ("slice_starts", looping_over_the_length),
+    (
+        "find_rows",
+        lambda p, _, mass: torch.from_numpy(p.numpy().cumsum().searchsorted(mass.numpy(), "right")),
+    ),
+    ("returns_so_far", looping_over_a_list),
+    (
+        "returns_so_far",
+        lambda r, done: torch.cat([x.cumsum(0) for x in r.tensor_split(done.nonzero()[:, 0] + 1)]),
+    ),
+]
+
 RIGHT = [
+    ("returns_by_doubling", with_a_table_of_powers),
+    ("draw_from_rows", ranked(count=torch.int16)),
+    ("chance_of_beating", winning(torch.eq)),
+    ("linear_of_each", lambda x, weight, bias: x.bmm(weight.mT).add_(bias[:, None])),
     ("speedup_from_rounds", lambda a, b: np.median(np.divide(a, b))),
     (
         "tau_for",
@@ -352,6 +474,11 @@ def test_a_wrong_answer_is_refused(exercise, answer):
     verdict = exercise.check(answer)
     assert verdict.summary.startswith("Wrong on case")
     assert "a rule is broken" not in verdict.details, "it is wrong, and not just slow"
+
+
+@pytest.mark.parametrize(("exercise", "answer"), numbered(AGAINST_A_RULE))
+def test_an_answer_that_breaks_a_rule_is_refused(exercise, answer):
+    assert "a rule is broken" in exercise.check(answer).details
 
 
 @pytest.mark.parametrize(("exercise", "answer"), numbered(RIGHT))

@@ -1,5 +1,6 @@
 """Exercises that check a reader's function: its results, its gradients and its work."""
 
+from rlnb.lab.exercises._arguments import settings
 from rlnb.lab.exercises._exercise import Exercise
 from rlnb.lab.exercises._inputs import Draw
 from rlnb.lab.exercises._rules import Rule, at_most, calls, no_loop, without
@@ -16,5 +17,6 @@ __all__ = [
     "calls",
     "counting_python",
     "no_loop",
+    "settings",
     "without",
 ]

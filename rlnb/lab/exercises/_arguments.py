@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlnb.lab._agreement import Disagreement
 
+_FLOATS = torch.float32, torch.float64
 _LONGEST_VALUE = 900
 _MOST_SHARED_GROUPS = 6
 
@@ -27,6 +28,19 @@ def contents(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(contents, value))
     return value
+
+
+def settings(module: nn.Module) -> dict[str, str]:
+    """What an answer may switch in a module and forget to switch back."""
+    return {
+        "layers in eval mode": str([name for name, m in module.named_modules() if not m.training]),
+        "frozen weights": str([n for n, p in module.named_parameters() if not p.requires_grad]),
+    }
+
+
+def condition(value: Any) -> Any:
+    """All that must be the same afterwards, for `value` to be unchanged."""
+    return contents(value) | settings(value) if isinstance(value, nn.Module) else contents(value)
 
 
 def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -73,8 +87,15 @@ def without_rounding(expected: Any, actual: Any, path: str) -> Any:
         return {
             k: without_rounding(expected.get(k), x, f"{path}[{k!r}]") for k, x in actual.items()
         }
-    floats = all(isinstance(x, Tensor) and x.dtype == torch.float32 for x in (expected, actual))
-    if floats and expected.shape == actual.shape and expected.numel():
+    floats = all(isinstance(x, Tensor) and x.dtype in _FLOATS for x in (expected, actual))
+    if floats and not actual.ndim:  # a mean of flags has no dtype to inherit
+        actual = actual.to(expected.dtype)
+    if (
+        floats
+        and actual.dtype == expected.dtype
+        and actual.shape == expected.shape
+        and actual.numel()
+    ):
         largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item()
         if torch.allclose(actual, expected, rtol=1e-4, atol=1e-5 * max(1, largest)):
             return expected
@@ -89,6 +110,14 @@ def sharing(arguments: dict[str, Any]) -> str:
             at_address[tensor.untyped_storage().data_ptr()].append(path)
     groups = [" and ".join(paths) for paths in at_address.values() if len(paths) > 1]
     return "; ".join(groups[:_MOST_SHARED_GROUPS])
+
+
+def not_contiguous(arguments: dict[str, Any]) -> str:
+    """Their names, since the printed values do not show it. Empty if there are none."""
+    strided = {
+        path: t for path, t in _named_tensors(arguments).items() if t.layout == torch.strided
+    }
+    return ", ".join(path for path, tensor in strided.items() if not tensor.is_contiguous())
 
 
 def describe(value: Any) -> str:

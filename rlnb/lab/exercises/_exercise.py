@@ -28,10 +28,12 @@ class Exercise:
         run: `run(function, *arguments)` returns what to compare, if not the function's result.
             It may raise `Disagreement` to refuse the answer in its own words.
         inputs: `inputs(draw)` builds one more tuple of arguments from a `Draw`. After the cases,
-            `trials` such inputs are tried, and the first that fails is shrunk.
+            `trials` such inputs are tried, and the first that fails is shrunk. Some are built
+            with float64 as the default dtype.
         gradients: Also compare the result's gradient by every tensor in the arguments that
             requires one, a module's parameters included.
-        unchanged: The names of arguments that the answer must leave as they were.
+        unchanged: The names of arguments that the answer must leave as they were, which for a
+            module includes its modes and which weights are frozen.
         rules: What each call must keep to on the `cases`, such as `at_most(operations=4)`.
         prepares: The answer returns a function, which `run` calls. The rules then apply to the
             calls of that function, and the preparation is free.
@@ -104,9 +106,13 @@ class Exercise:
         """The hint of the first mistake that goes wrong just as `function` does."""
         for_this_rule = []
         for mistake, hint in self.mistakes.items():
+            if not failure.rule and judge.failure_on(mistake, failure.index) != failure:
+                continue  # a mistake that is merely slow would take long to try on every case
             known = self._failure_of(mistake)
             # Two different errors often give one result on a small case, and seldom on all.
-            if known == failure and judge.results(mistake) == judge.results(function):
+            if known == failure and (
+                failure.rule or judge.results(mistake) == judge.results(function)
+            ):
                 return hint
             if known and failure.rule and known.rule is failure.rule:
                 for_this_rule.append(hint)

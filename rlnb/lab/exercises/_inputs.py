@@ -60,17 +60,25 @@ class Draw:
         return [left.pop(self.integer(0, len(left) - 1)) for _ in range(count)]
 
     def tensor(self, *shape: int) -> Tensor:
-        """Floats of mixed signs or of one, often zero, in the middle of a larger storage.
+        """Floats of mixed signs or of one, often zero.
 
         All are multiples of 1/8, so that a long sum is the same in whichever order it is added.
         """
         whole, eighths = torch.randint(-3, 4, shape), (8 * torch.randn(shape)).round() / 8
         sparse = whole * (torch.rand(shape) < 0.2)
         values = self.choice(whole, eighths, -1 - eighths.abs(), 1 + eighths.abs(), sparse)
-        return torch.full((1 + values.numel(),), 7.0)[1:].view(shape).copy_(values)
+        return self.laid_out(values.to(torch.get_default_dtype()))
 
     def flags(self, *shape: int) -> Tensor:
-        return torch.rand(shape) < self.choice(0.3, 0.05, 0.7, 0.0, 1.0)
+        return self.laid_out(torch.rand(shape) < self.choice(0.3, 0.05, 0.7, 0.0, 1.0))
+
+    def laid_out(self, values: Tensor) -> Tensor:
+        """A copy in the middle of a larger storage, and sometimes not contiguous."""
+        memory = values.new_full((1 + values.numel(),), 7)[1:]
+        if values.ndim > 1 and self.choice(False, False, True):
+            backward = tuple(reversed(range(values.ndim)))
+            return memory.view(values.shape[::-1]).permute(backward).copy_(values)
+        return memory.view(values.shape).copy_(values)
 
     def trained(self, module: Module) -> Module:
         """Move every weight and buffer away from its initial value, as training would."""
@@ -82,6 +90,16 @@ class Draw:
             )
             tensor.data.add_(change)
         return module
+
+
+def in_any_precision(inputs: Callable[[Draw], Item], draw: Draw) -> Item:
+    """`inputs(draw)`, with all its floats and layers sometimes in float64."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(draw.choice(usual, usual, usual, torch.float64))
+    try:
+        return inputs(draw)
+    finally:
+        torch.set_default_dtype(usual)
 
 
 def shrink(choices: list[int], still_fails: Callable[[list[int]], list[int] | None]) -> list[int]:

@@ -15,14 +15,15 @@ import torch
 from rlnb.lab._agreement import Disagreement, require_agreement, snapshot
 from rlnb.lab._display import describe_error
 from rlnb.lab.exercises._arguments import (
-    contents,
+    condition,
     describe,
     gradients_of,
+    not_contiguous,
     sharing,
     trainable,
     without_rounding,
 )
-from rlnb.lab.exercises._inputs import Draw, shrink
+from rlnb.lab.exercises._inputs import Draw, in_any_precision, shrink
 from rlnb.lab.exercises._rules import Rule
 from rlnb.lab.exercises._work import Work, counting_operations, counting_python, namespace_of
 
@@ -62,6 +63,12 @@ class Judge:
             return next(self._broken_rules(answer), None)
         return failure
 
+    def failure_on(self, answer: Answer, index: int) -> Failure | None:
+        """How the answer fares on one case, apart from the rules."""
+        if index < self.worked:
+            return self._try(answer, index, self._fresh_cases()[index], self._fresh_cases()[index])
+        return self._try(answer, index, self._generate(index)[0], self._generate(index)[0])
+
     def results(self, answer: Answer) -> list[Failure | None]:
         """How the answer fares on each case, apart from the rules."""
         try:
@@ -97,17 +104,19 @@ class Judge:
         lines = [f"{name}: {describe(value)}" for name, value in case.items()]
         if shared := sharing(case):
             lines.append(f"These share memory: {shared}")
+        if scattered := not_contiguous(case):
+            lines.append(f"Not contiguous: {scattered}")
         return "\n\n".join([failure.reason, *lines, *failure.shown])
 
     def _wrong_results(self, answer: Answer) -> Iterator[Failure | None]:
         for index, cases in enumerate(zip(self._fresh_cases(), self._fresh_cases(), strict=True)):
             yield self._try(answer, index, *cases)
         for index in range(self.worked, self.count):
-            yield self._try(answer, index, self._generate(index)[0], self._generate(index)[0])
+            yield self.failure_on(answer, index)
 
     def _try(self, answer: Answer, index: int, reference: Case, case: Case) -> Failure | None:
         exercise = self.exercise
-        before = {name: snapshot(contents(case[name])) for name in exercise.unchanged}
+        before = {name: snapshot(condition(case[name])) for name in exercise.unchanged}
         reference_inputs, inputs = trainable(reference), trainable(case)
         expected = self._call(exercise.solution, reference, index)
 
@@ -115,7 +124,7 @@ class Judge:
             actual = self._call(answer, case, index)
             yield "the result", expected, actual, exercise.agree
             for name, value in before.items():
-                yield f"{name}, which must stay as it was,", value, contents(case[name]), None
+                yield f"{name}, which must stay as it was,", value, condition(case[name]), None
             if exercise.gradients:
                 right = gradients_of(expected, reference_inputs)
                 for path, gradient in gradients_of(actual, inputs).items():
@@ -174,7 +183,7 @@ class Judge:
         assert self.exercise.inputs
         torch.default_generator.manual_seed(seed)
         draw = Draw(seed, choices)
-        return self._named(self.exercise.inputs(draw)), draw.choices
+        return self._named(in_any_precision(self.exercise.inputs, draw)), draw.choices
 
     def _named(self, case: tuple[Any, ...]) -> Case:
         names = self._names

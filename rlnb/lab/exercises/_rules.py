@@ -42,10 +42,14 @@ def at_most(
 
 
 def without(*operations: str) -> Rule:
-    """Forbid tensor operations, by the names that `lab.count` shows. "div" covers "div_" too."""
+    """Forbid tensor operations, by the names that `lab.count` shows. "div" covers "div_" too.
+
+    "numpy" and "tolist" forbid those methods, which take the work to where no budget sees it.
+    """
 
     def rule(work: Work) -> str | None:
-        used = [name for name in work.operations if name.removesuffix("_") in operations]
+        names = [*work.operations, *sorted(work.exits)]
+        used = [name for name in names if name.removesuffix("_") in operations]
         return f"It uses `{used[0]}`, which this exercise does without." if used else None
 
     return rule

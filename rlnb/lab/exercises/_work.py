@@ -24,6 +24,7 @@ class Work:
     random_numbers: int = 0
     calls: Counter[CodeType] = field(default_factory=Counter)  # of functions written in Python
     lines: Counter[tuple[str, int]] = field(default_factory=Counter)  # of the reader's own code
+    exits: set[str] = field(default_factory=set)  # from torch, after which nothing is counted
 
 
 def namespace_of(function: Callable[..., Any]) -> dict[str, Any] | None:
@@ -57,10 +58,16 @@ def counting_python(work: Work, answer: Callable[..., Any]) -> Iterator[None]:
             work.lines[frame.f_code.co_filename, frame.f_lineno] += 1
         return on_line
 
-    before = sys.gettrace()
+    def on_builtin(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and function.__name__ in ("numpy", "tolist"):
+            work.exits.add(function.__name__)
+
+    before, profiler = sys.gettrace(), sys.getprofile()
+    sys.setprofile(on_builtin)
     sys.settrace(on_call)
     try:
         yield
     finally:
         sys.settrace(before)
+        sys.setprofile(profiler)
     work.calls.update(called[:-2])  # the last two calls are those that leave this `with` block

@@ -149,7 +149,7 @@ def _never_restarts(reward: Tensor, done: Tensor) -> Tensor:
 
 def _episodes() -> Iterator[tuple[Tensor, Tensor]]:
     yield torch.tensor([1.0, 2, 3, 4, 5]), torch.tensor([False, False, True, False, False])
-    for steps, ends in [(1, 1), (2, 1), (9, 0), (33, 0.2), (1000, 0.01)]:
+    for steps, ends in [(1, 1), (2, 1), (9, 0), (33, 0.2), (1000, 0.01), (1000, 0.5)]:
         yield torch.randint(5, (steps,)).float(), torch.rand(steps) < ends
 
 
@@ -180,7 +180,7 @@ returns_exercise = lab.Exercise(
     inputs=_any_episodes,
     trials=40,
     unchanged=["reward", "done"],
-    rules=[lab.at_most(operations=200)],
+    rules=[lab.at_most(operations=200), lab.without("numpy", "tolist")],
     mistakes={
         _never_restarts: "The sum must start again after each step that is done.",
         _restarts_a_step_early: "The step that is done is the last of its own episode.",

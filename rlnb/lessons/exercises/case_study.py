@@ -47,8 +47,10 @@ def _any_runs(draw: lab.Draw) -> tuple[Weights, Weights, float]:
         expected[name] = draw.tensor(*shape) * draw.choice(1, 2**16)
         actual[name] = expected[name] + tolerance * torch.randint(-1, 2, shape)
         gap = draw.choice(0, tolerance + 0.25, -tolerance - 0.25, math.nan, math.inf)
-        place = draw.integer(0, expected[name].numel() - 1)
-        actual[name].view(-1)[place] = expected[name].view(-1)[place] + gap
+        place = tuple(draw.integer(0, size - 1) for size in shape)
+        actual[name][place] = expected[name][place] + gap
+        if not math.isfinite(gap) and draw.flag():  # both runs blew up
+            expected[name][place] = gap
         if fault := draw.choice("", "", "", "missing", "shape"):
             tensor = actual.pop(name)
             actual |= {name: tensor[None]} if fault == "shape" else {f"old {name}": tensor}
@@ -125,9 +127,9 @@ def _norm_race(answer: Callable[..., Tensor]) -> dict[str, Any]:
 norm_exercise = lab.Exercise(
     gradient_norm,
     lambda: ((_gradients(layers, 2),) for layers in (1, 2, 12)),
-    inputs=lambda draw: ([draw.tensor(*draw.shape(1, 3)) for _ in range(draw.length(20))],),
+    inputs=lambda draw: ([draw.tensor(*draw.shape(0, 3)) for _ in range(draw.length(20))],),
     unchanged=["gradients"],
-    rules=[lab.at_most(operations=8)],
+    rules=[lab.at_most(operations=8), lab.without("numpy", "tolist")],
     mistakes={
         _one_by_one: "That is two operations for each tensor. Which calls take a whole list?",
         lambda gradients: sum(gradient.norm() for gradient in gradients): (

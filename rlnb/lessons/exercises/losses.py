@@ -174,7 +174,7 @@ def _heads(critics: int, batch: int, features: int, actions: int) -> tuple[Tenso
 
 
 def _dueling_cases() -> Iterator[tuple[Tensor, ...]]:
-    return (_heads(*size) for size in [(1, 1, 1, 2), (2, 2, 2, 2), (2, 3, 4, 5), (20, 3, 2, 4)])
+    return (_heads(*size) for size in [(1, 1, 1, 2), (2, 2, 2, 2), (2, 3, 4, 5), (20, 3, 2, 20)])
 
 
 class _DuelingHead(nn.Module):

@@ -142,10 +142,11 @@ doubling_returns = lab.Exercise(
     trials=40,
     unchanged=["rewards"],
     rules=[
-        lab.without("div", "reciprocal"),
+        lab.without("div", "reciprocal", "numpy", "tolist"),
         lab.at_most(
             operations=lambda rewards, _: 10 * _passes(rewards),
-            bytes=lambda rewards, _: 5 * _passes(rewards) * rewards.nbytes,
+            # The constant leaves room for a table of powers beside a tiny input.
+            bytes=lambda rewards, _: 1_000 + 5 * _passes(rewards) * rewards.nbytes,
         ),
     ],
     mistakes={

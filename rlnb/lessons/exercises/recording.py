@@ -126,6 +126,9 @@ _EDITS: dict[str, Callable[[Any, int], Any]] = {
     "the last weight is frozen in": lambda net, n: [
         p.requires_grad_(False) for p in [*net[n].parameters()][-1:]
     ],
+    "frozen and thawed weights change places in": lambda net, n: [
+        p.requires_grad_(not p.requires_grad) for p in net[n].parameters()
+    ],
     "a Tanh replaces": lambda net, n: net.__setitem__(n, nn.Tanh().train(net[n].training)),
     "a layer of the same class replaces": lambda net, n: net.__setitem__(n, deepcopy(net[n])),
 }
@@ -142,6 +145,11 @@ def _any_edit(draw: lab.Draw) -> tuple[nn.Module, str, str]:
     network = nn.Sequential(*draw.shuffled([nn.Linear(2, 2), inner, nn.ReLU()]))
     network.train(not draw.flag()).requires_grad_(not draw.flag())
     layers = [name for name, _ in network.named_modules() if name]
+    if draw.flag():
+        for layer in network.modules():
+            layer.training = draw.flag()
+        for weight in network.parameters():
+            weight.requires_grad_(weight.ndim == 1)
     return network, draw.choice(*_EDITS), draw.choice(*layers)
 
 

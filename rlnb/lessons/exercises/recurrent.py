@@ -70,7 +70,7 @@ history_exercise = lab.Exercise(
     _episode_cases,
     inputs=_any_episodes,
     trials=20,
-    unchanged=["observation", "next_observation"],
+    unchanged=["rnn", "observation", "next_observation"],
     gradients=True,
     rules=[lab.calls("rnn", at_most=1)],
     mistakes={
@@ -112,7 +112,7 @@ burn_in_exercise = lab.Exercise(
     _slice_cases,
     inputs=_any_slices,
     trials=20,
-    unchanged=["x"],
+    unchanged=["rnn", "x"],
     gradients=True,
     mistakes={
         lambda rnn, x, n: rnn(x)[0][:, n:]: _DETACH,
@@ -156,7 +156,7 @@ speed_exercise = lab.Exercise(
     _equal_cases,
     inputs=_any_equal_episodes,
     trials=20,
-    unchanged=["x"],
+    unchanged=["lstm", "x"],
     gradients=True,
     rules=[lab.calls("lstm", at_most=1), lab.at_most(operations=50)],
     mistakes={

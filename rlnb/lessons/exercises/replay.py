@@ -133,6 +133,7 @@ def _start_cases() -> Iterator[tuple[Tensor, int, int]]:
     ]:
         yield torch.tensor([flag == "1" for flag in flags]), newest, length
     yield torch.rand(60) < 0.1, 25, 4
+    yield torch.arange(60) == 3, 40, 20
 
 
 def _any_starts(draw: lab.Draw) -> tuple[Tensor, int, int]:
@@ -224,7 +225,7 @@ find_exercise = lab.Exercise(
     _find_cases,
     inputs=_any_groups,
     unchanged=["priorities", "totals", "mass"],
-    rules=[lab.at_most(operations=30, bytes=_find_budget), lab.no_loop],
+    rules=[lab.at_most(operations=30, bytes=_find_budget), lab.no_loop, lab.without("numpy")],
     contenders=_find_contenders,
     mistakes={
         find_rows_slowly: "That sums every row. Sum the totals, and then only the chosen groups.",

@@ -51,10 +51,15 @@ def _two_groups() -> Iterator[tuple[Tensor, Tensor]]:
         yield torch.tensor(ours, dtype=torch.float32), torch.tensor(theirs, dtype=torch.float32)
 
 
+def _any_groups(draw: lab.Draw) -> tuple[Tensor, Tensor]:
+    unit = draw.choice(1.0, 2.0**-30)  # a narrow win is no tie
+    return unit * draw.tensor(draw.length(100)), unit * draw.tensor(draw.length(100))
+
+
 improvement = lab.Exercise(
     chance_of_beating,
     _two_groups,
-    inputs=lambda draw: (draw.tensor(draw.length(100)), draw.tensor(draw.length(100))),
+    inputs=_any_groups,
     unchanged=["ours", "theirs"],
     mistakes={
         lambda ours, theirs: (ours > theirs).float().mean(): (
@@ -75,7 +80,7 @@ def covered(studies: Tensor, truth: float, factor: float) -> Tensor:
 def _studies() -> Iterator[tuple[Tensor, float, float]]:
     yield torch.tensor([[100.0, 140.0, 180.0]]), 185.0, 2.0
     yield torch.tensor([[1.0, 2.0], [7.0, 8.0], [-8.0, -7.0], [2.0, 2.0]]), 2.0, 3.0
-    yield torch.randn(200, 5, dtype=torch.float64), 0.0, 1.96
+    yield torch.randn(200, 20, dtype=torch.float64), 0.0, 1.96
 
 
 def _any_studies(draw: lab.Draw) -> tuple[Tensor, float, float]:

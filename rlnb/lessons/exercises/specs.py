@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+from scipy.stats import ks_2samp
 from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Categorical, MultiCategorical
@@ -11,6 +13,28 @@ from torchrl.data import Categorical, MultiCategorical
 from rlnb import lab
 from rlnb.benchmarks.specs import p_value, same_distribution
 from rlnb.specs import rand, sampler
+
+_DRAWS = 500  # enough to judge a distribution by
+_FEW_MOVES = 12  # so few that each is drawn often
+
+
+def _twice(function: Callable[..., Any], *case: Any) -> dict[str, Any]:
+    return {"first call": function(*case), "second call": function(*case)}
+
+
+def _random(fair: Callable[[Tensor, Tensor], None]) -> Callable[..., None]:
+    """The draws are `fair`, if there are enough to tell, and the next call makes new ones."""
+
+    def agree(expected: dict[str, Tensor], actual: dict[str, Any]) -> None:
+        right, draws = expected["first call"], actual["first call"]
+        assert isinstance(draws, Tensor), "return a tensor"
+        assert draws.shape == right.shape, f"the shape is {[*draws.shape]}, not {[*right.shape]}"
+        if len(right) >= _DRAWS:
+            fair(right, draws)
+            has_choice = not torch.equal(*expected.values())
+            assert not (has_choice and torch.equal(*actual.values())), "each call draws the same"
+
+    return agree
 
 
 def draw_integers(low: int, high: int, samples: int) -> Tensor:
@@ -23,7 +47,6 @@ def _ranges() -> Iterator[tuple[int, int, int]]:
 
 def _fair_and_independent(expected: Tensor, actual: Tensor) -> None:
     """Counting in a circle is even too. So every pair of neighbours must be as likely as any."""
-    assert isinstance(actual, Tensor), "return a tensor"
     same_distribution(expected, actual)
     first, second = (actual - actual.min()).reshape(-1, 2).T
     values = len(expected.unique())
@@ -42,7 +65,9 @@ def _starts_from_a_float(work: lab.Work) -> str | None:
 
 def _any_range(draw: lab.Draw) -> tuple[int, int, int]:
     low = draw.choice(1, -1) * draw.integer(0, 9)
-    return low, low + draw.integer(0, 9), 2 * draw.integer(2000, 3000)
+    width = draw.integer(1, draw.choice(10, 10, 200))
+    often = 2 * draw.integer(2000, 3000) + 100 * width
+    return low, low + width - 1, draw.choice(often, often, often, 1, 3)
 
 
 integer_range = lab.Exercise(
@@ -50,7 +75,8 @@ integer_range = lab.Exercise(
     _ranges,
     inputs=_any_range,
     trials=30,
-    agree=_fair_and_independent,
+    run=_twice,
+    agree=_random(_fair_and_independent),
     rules=[_starts_from_a_float],
     mistakes={
         lambda low, high, n: (low + torch.rand(n) * (high - low)).round().long(): (
@@ -94,9 +120,9 @@ def _shifts_in_place(indices: Tensor, sizes: list[int]) -> Tensor:
 
 
 def _any_variables(draw: lab.Draw) -> tuple[Tensor, list[int]]:
-    sizes = [draw.length(300) for _ in range(draw.integer(1, 5))]
+    sizes = [draw.length() for _ in range(draw.integer(1, 5))]
     shape = draw.shape(most=3)
-    return torch.stack([torch.randint(size, shape) for size in sizes], -1), sizes
+    return draw.laid_out(torch.stack([torch.randint(size, shape) for size in sizes], -1)), sizes
 
 
 multi_one_hot = lab.Exercise(
@@ -120,9 +146,6 @@ def draw_from_rows(mask: Tensor) -> Tensor:
     return (seen <= rank).sum(-1)
 
 
-_DRAWS = 500
-
-
 def _masks() -> Iterator[tuple[Tensor]]:
     """A few different rows, each repeated, so that one call draws often from each."""
     few = [torch.tensor([[1, 0, 1]]), torch.tensor([[0, 1, 0], [1, 1, 1]])]
@@ -131,15 +154,22 @@ def _masks() -> Iterator[tuple[Tensor]]:
 
 
 def _fair_in_each_row(expected: Tensor, actual: Tensor) -> None:
-    assert isinstance(actual, Tensor) and actual.shape == expected.shape, (
-        "return one index for each row"
-    )
     distinct = len(expected) // _DRAWS
     for row in range(distinct):
+        right, moves = expected[row::distinct], actual[row::distinct]
         try:
-            same_distribution(expected[row::distinct], actual[row::distinct])
+            if len(right.unique()) <= _FEW_MOVES:
+                same_distribution(right, moves)
+            else:
+                test = ks_2samp(right.numpy(), moves.numpy(), method="asymp")
+                assert test.pvalue > 1e-6, "some of the legal moves are drawn too seldom"
         except AssertionError as error:
             raise AssertionError(f"In the rows that equal row {row}, {error}") from None
+
+
+def _draws_with_torch(work: lab.Work) -> str | None:
+    uncounted = work.arguments["mask"].sum(-1).max() > 1 and not work.random_numbers
+    return "Its random numbers are not torch's, so they cannot be counted." if uncounted else None
 
 
 def _by_multinomial(mask: Tensor) -> Tensor:
@@ -165,10 +195,10 @@ def _many_games(answer: Callable[[Tensor], Tensor]) -> dict[str, lab.Candidate]:
 
 
 def _any_masks(draw: lab.Draw) -> tuple[Tensor]:
-    """Up to twelve legal moves a row, so that each is drawn often, among any number of moves."""
     rows, categories = draw.integer(1, 3), draw.length(300)
-    legal = torch.tensor([[draw.integer(1, 12)] for _ in range(rows)])
-    return ((torch.rand(rows, categories).argsort(-1) < legal).repeat(_DRAWS, 1),)
+    legal = [[draw.choice(draw.integer(1, _FEW_MOVES), categories)] for _ in range(rows)]
+    mask = torch.rand(rows, categories).argsort(-1) < torch.tensor(legal)
+    return (draw.laid_out(mask.repeat(draw.choice(_DRAWS, _DRAWS, _DRAWS, 1), 1)),)
 
 
 masked_rows = lab.Exercise(
@@ -180,11 +210,13 @@ masked_rows = lab.Exercise(
     rules=[
         lab.no_loop,
         lab.without("multinomial"),
+        _draws_with_torch,
         lab.at_most(random_numbers=len),
         lab.at_most(operations=25),
     ],
     contenders=_many_games,
-    agree=_fair_in_each_row,
+    run=_twice,
+    agree=_random(_fair_in_each_row),
     mistakes={
         lambda mask: mask.long().argmax(-1): "This is always the first legal move.",
         lambda mask: torch.randint(mask.shape[1], mask.shape[:1]): "This ignores the mask.",

@@ -79,7 +79,7 @@ def _layer(members: int, batch: int = 2, inputs: int = 3, outputs: int = 4) -> t
 def _any_layer(draw: Any) -> tuple[Tensor, ...]:
     members, batch, inputs, outputs = (draw.integer(1, 4) for _ in range(4))
     shapes = (batch, inputs), (outputs, inputs), (outputs,)
-    return tuple(draw.tensor(members, *shape) for shape in shapes)
+    return tuple(draw.tensor(members, *shape).requires_grad_() for shape in shapes)
 
 
 def _contenders(answer: Any) -> dict[str, Any]:
@@ -92,6 +92,7 @@ linear = lab.Exercise(
     lambda: [_layer(2), _layer(40)],
     inputs=_any_layer,
     unchanged=["x", "weight", "bias"],
+    gradients=True,
     rules=[lab.no_loop, lab.at_most(allocations=1)],
     mistakes={_first_members_bias: "Each member has a bias of its own."},
     contenders=_contenders,

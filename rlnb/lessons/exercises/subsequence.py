@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlnb import lab
 from rlnb.benchmarks.subsequence import chain
+from rlnb.lab.exercises import settings
 from rlnb.lessons.subsequence import Line
 from rlnb.subsequence import select_subsequence
 
@@ -148,11 +149,12 @@ def _run_target(function: Callable[..., Any], model: TensorDictSequential, key: 
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 1
+    ones = next(model.parameters()).new_ones(2)
     return {
         "the number of weights": sum(p.numel() for p in part.parameters()),
         "it is frozen": not any(p.requires_grad for p in part.parameters()),
-        "the model can still learn": all(p.requires_grad for p in model.parameters()),
-        "its output once the model has changed": part(TensorDict(h0=torch.ones(2)))[key],
+        "the model": settings(model),
+        "its output once the model has changed": part(TensorDict(h0=ones))[key],
     }
 
 
@@ -171,6 +173,7 @@ def _any_model(draw: lab.Draw) -> tuple[TensorDictSequential, str]:
         reads = [draw.choice(*written) for _ in range(inputs)]
         written.append(draw.choice("h1", "h2", "value", "h0"))
         modules.append(TensorDictModule(layer, reads, written[-1:]))
+    draw.choice(*modules).requires_grad_(not draw.flag())
     return TensorDictSequential(modules), draw.choice(*written[1:])
 
 
@@ -243,7 +246,7 @@ speed_exercise = lab.Exercise(
     run=_prepare_and_run,
     prepares=True,
     gradients=True,
-    unchanged=["values"],
+    unchanged=["model", "values"],
     rules=[
         lab.at_most(
             operations=lambda model, key, _: 4 * _needed(model, key),

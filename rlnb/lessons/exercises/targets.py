@@ -12,6 +12,7 @@ from rlnb import lab
 from rlnb._internals.targets import foreach_lerp_
 from rlnb._internals.tensors import foreach_copy_
 from rlnb.benchmarks.targets import TAU
+from rlnb.lab.exercises import settings
 from rlnb.targets import SoftUpdate
 
 
@@ -244,7 +245,7 @@ def _train_and_update(prepare: Callable[..., Step], source: Any, target: Any, ta
         for tensor in _tensors(source).values():
             tensor += 1
         state = _states_after(lambda *_: step(), source, target, tau)
-    return {"target": state, "source": _tensors(source)}
+    return {"target": state, "source": _tensors(source) | settings(source)}
 
 
 def _lists_the_tensors_each_time(source: nn.Module, target: nn.Module, tau: float) -> Step:
