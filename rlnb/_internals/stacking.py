@@ -45,7 +45,7 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
     """Whether no view, array or graph uses this tensor's memory."""
     storage = tensor.untyped_storage()  # which is the second user
     users = torch._C._storage_Use_Count(storage._cdata)
-    return bool(tensor._use_count() == 1 and users == 2)
+    return bool(tensor._use_count() == 1 and users == 2)  # type: ignore[attr-defined]
 
 
 def take_off_mode(mode: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ from rlnb.stacking.functions import StackedCache
 from rlnb.stacking.hiding import MembersDiffer, hidden_data
 from rlnb.stacking.members import Members, blame
 from rlnb.stacking.parts import KINDS, Each, call_each
+from rlnb.stacking.reaching import walk
+from rlnb.stacking.sharing import is_simulator
 
 # Options that act on each batch in Python.
 _OPTIONS = (
@@ -57,7 +60,7 @@ class StackedStep(RecordedStep):
         self.inputs.tensors = leaves(rows_of_data(first.inputs.data, members.size))
         self.stepped = rows_of_data(first.stepped, members.size)
         self.sources, self.done_keys = first.sources, first.done_keys
-        self.is_suspicious = any(each.is_suspicious for each in own)
+        self.is_suspicious = any(each.is_suspicious or _may_draw(each.engine.env) for each in own)
         self.lock, self.misfit, self.is_pausing = NO_LOCK, None, False
         self.view_as_arrays()
         self.caches = []
@@ -88,6 +91,16 @@ class StackedStep(RecordedStep):
             cause = "The keys, shapes or dtypes of the members' steps change from step to step."
             raise MembersDiffer(cause, "Have the policy and the env write the same at every step.")
         self.is_pausing = False  # the members' own caches have served
+
+
+def _may_draw(env: Any) -> bool:
+    """Whether a wrapper of Gymnasium's was given a function that names a random generator.
+
+    A draw that this misses is not silent: `Members` sees it in the shared stream, and raises.
+    """
+    given = (value for each in walk([env]) if is_simulator(each) for value in vars(each).values())
+    functions = [value for value in given if type(value) is FunctionType]
+    return any("rand" in name for each in functions for name in each.__code__.co_names)
 
 
 def _call_all(calls: list[Any], members: Sequence[int]) -> None:

@@ -26,13 +26,13 @@ def entries_in(value: Any) -> dict[Any, Any] | None:
     if kind in _SEQUENCES or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return dict(enumerate(value))
     if kind in _MAPPINGS:
-        return value  # type: ignore[no-any-return]
+        return value
     return vars(value) if has_fields(kind) else None
 
 
 def with_entries(template: Any, entries: dict[Any, Any]) -> Any:
     """A new container like `template`, which holds `entries`."""
-    kind = type(template)
+    kind: Any = type(template)
     if kind is TensorDict:
         return new_like(template, entries)
     if issubclass(kind, tuple):

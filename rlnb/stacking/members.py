@@ -127,7 +127,7 @@ class Members:
     def _renew_shared_stream(self) -> None:
         """A loop that rewinds the generator does not rewind the members'. The old seed shows it."""
         self._has_had_turns = False
-        if _CPU.initial_seed() == self._shared_seed:
+        if torch.equal(_CPU.get_state(), self._shared_stream.generator.get_state()):  # else a fault
             self._shared_seed -= 1
             _CPU.manual_seed(self._shared_seed)
             self._shared_stream.generator.manual_seed(self._shared_seed)

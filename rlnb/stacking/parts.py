@@ -56,7 +56,13 @@ class Each(StandIn):
         members, values = self._members, self._values
         if members.turn is not None:
             return getattr(values[members.turn], name)
-        if type(getattr(type(values[0]), name, None)) is not FunctionType:
+        declared = getattr(type(values[0]), name, None)
+        if type(declared) is property and not is_library(
+            getattr(declared.fget, "__module__", "") or ""
+        ):
+            # The user's code, which may draw or change anything.
+            return _reach(members, [getattr] * members.size, (self, name), {}, True)
+        if type(declared) is not FunctionType:
             members.pay()
         return members.outside(_attribute, members, values, name)
 
@@ -318,6 +324,11 @@ class _OwnArguments:
         return merged
 
 
+def _attributes_of(owner: Any) -> list[Any]:
+    buffers = owner.buffers(recurse=False) if isinstance(owner, torch.nn.Module) else ()
+    return [*getattr(owner, "__dict__", {}).values(), *buffers]
+
+
 def call_each(
     members: Members, functions: Sequence[Any], args: Any, kwargs: Any, is_live: bool = False
 ) -> Any:
@@ -325,6 +336,7 @@ def call_each(
     members.touch()
     arguments = _OwnArguments(members, (args, kwargs))
     pairs = zip(functions, arguments.own, strict=True)
+    state = _attributes_of(getattr(functions[0], "__self__", None))
     calls: list[Any] = [partial(function, *own[0], **own[1]) for function, own in pairs]
     results = members.lender.watching(arguments.lent, calls, members.each)
     arguments.write_back()
@@ -337,6 +349,7 @@ def call_each(
         members.in_turn[_name(functions[0])] += 1
     if (original := arguments.original_of(results)) is not _ENDED:
         return original
+    is_live = is_live or any(results[0] is each for each in state)  # what a getter returns
     if isinstance(results[0], Tensor):  # a view of a member's tensor is as live as that is
         given = [
             getattr(functions[0], "__self__", None),

@@ -123,7 +123,7 @@ def check_apart(held: Sequence[Sequence[Any]]) -> None:
         envs = walk(getattr(each, "env", None) for each in collectors)
         optimizers = [each for each in own if isinstance(each, Optimizer)]
         groups = [group for each in optimizers for group in each.param_groups]
-        changing = [each for each in envs if isinstance(each, EnvBase) or _is_simulator(each)]
+        changing = [each for each in envs if isinstance(each, EnvBase) or is_simulator(each)]
         changing += [weight for group in groups for weight in group["params"]]
         owners.update(set(map(id, changing)))
         for shared in (each for each in changing if owners[id(each)] > 1):
@@ -134,7 +134,7 @@ def check_apart(held: Sequence[Sequence[Any]]) -> None:
             )
 
 
-def _is_simulator(value: Any) -> bool:
+def is_simulator(value: Any) -> bool:
     return hasattr(type(value), "unwrapped")  # as Gymnasium's envs have
 
 
@@ -152,7 +152,7 @@ def _variables_of(owner: Any) -> Mapping[Any, Any]:
     if kind is CellType:
         return dict.fromkeys(["an outer variable"], *gc.get_referents(owner))
     if kind is dict:
-        return owner  # type: ignore[no-any-return]
+        return owner
     return vars(owner) if kind.__dictoffset__ else {}
 
 

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 from tensordict import TensorDict, tensorclass
 from torch import nn
 from torchrl.data import LazyTensorStorage
-from torchrl.envs import GymEnv
+from torchrl.envs import GymEnv, GymWrapper
+from torchrl.modules import QValueActor
 
 import rlnb
 from rlnb.stacking import MembersDiffer
@@ -165,6 +168,47 @@ def test_members_may_read_and_keep_the_loops_objects():
         return first, agent.apply(lambda own: torch.rand(()) * own.value.gain)
 
     assert_as_alone(lambda seed: (Holder(),), loop)
+
+
+class Explorer:
+    def __init__(self):
+        self.scale, self.counts = torch.ones(2), {"calls": 0}
+
+    def get(self, name):
+        return getattr(self, name)
+
+    @property
+    def noise(self):
+        return self.scale * torch.rand(2)
+
+
+def test_a_getter_gives_the_members_own_state_and_a_property_its_own_draws():
+    def loop(explorer):
+        explorer.get("scale").mul_(3)
+        explorer.get("counts")["calls"] += 1
+        return explorer.noise, explorer.counts["calls"], torch.rand(())
+
+    assert_as_alone(lambda seed: (Explorer(),), loop)
+
+
+def test_a_gymnasium_wrapper_whose_function_draws():
+    def build(seed):
+        env = TransformReward(gymnasium.make("CartPole-v1"), lambda r: r + np.random.normal())
+        env = GymWrapper(env)
+        actor = QValueActor(nn.Linear(4, 2), spec=env.action_spec)
+        return (rlnb.Collector(env, actor, frames_per_batch=6, total_frames=24),)
+
+    assert_as_alone(build, lambda collector: [steps["next", "reward"] for steps in collector], 2)
+
+
+class Lazy:
+    def __getattr__(self, name):
+        return torch.rand(()) if name == "noise" else object.__getattribute__(self, name)
+
+
+def test_a_draw_from_nobodys_stream_is_not_hidden_by_later_calls():
+    with pytest.raises(MembersDiffer, match="other numbers"):
+        rlnb.stack(lambda seed: [Lazy()], seeds=2).run(lambda lazy: lazy.noise + torch.rand(()))
 
 
 def stores_then_changes(agent):
