@@ -1,6 +1,6 @@
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -223,3 +223,22 @@ def test_the_pages_naive_version_joins_the_race_on_the_same_input():
 
     verdict = replace(SCALING, contenders=contenders).race(scale, 0.01, naive=by_loop)
     assert verdict.race.agreed == ["naive", "yours", "rlnb"]
+
+
+def test_an_answer_that_remembers_an_edited_argument_is_refused():
+    exercise = replace(SCALING, unchanged=["x"])
+    copy_once = cache(torch.clone)
+    verdict = exercise.check(lambda x, gain: copy_once(x) * gain)
+    assert "not a second one" in verdict.details
+    assert exercise.check(scale).passed
+
+
+def test_a_second_call_may_not_overwrite_the_first_result():
+    exercise, buffer = replace(SCALING, unchanged=["x"]), cache(torch.empty)
+    verdict = exercise.check(lambda x, gain: buffer(x.shape).copy_(x * gain.detach()))
+    assert "overwrote the result of the first" in verdict.details
+
+
+def test_a_result_may_be_a_view_of_an_argument():
+    exercise = lab.Exercise(lambda x, gain: x[:1].clone(), cases, unchanged=["x"])
+    assert exercise.check(lambda x, gain: x[:1]).passed

@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from functools import cache
 from statistics import geometric_mean, median, median_high
 
 import numpy as np
@@ -245,7 +246,110 @@ def looping_over_the_length(done, newest, length):
     return starts
 
 
+def until_an_edit(solution):
+    remembered = cache(lambda case, versions: solution(*case))
+    return lambda *case: remembered(case, tuple(x._version for x in case))
+
+
+copy_once = cache(deepcopy)
+
+
+def into_one_buffer(solution):
+    buffer = cache(lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    return lambda *case: buffer((result := solution(*case)).shape, result.dtype).copy_(result)
+
+
+def shrinking_first(source, target, tau):
+    sources, targets = ([p.data for p in net.parameters()] for net in (source, target))
+    latest, buffers = list(source.buffers()), list(target.buffers())
+
+    def step():
+        torch._foreach_mul_(targets, 1 - tau)
+        torch._foreach_add_(targets, sources, alpha=tau)
+        buffers and torch._foreach_copy_(buffers, latest)
+
+    return step
+
+
+def in_layers(tensors):
+    return lambda net: [x for layer in net.children() for x in tensors(layer)]
+
+
+def by_remainder(mask):
+    seen = mask.cumsum(-1)
+    return (seen <= torch.randint(256, (len(mask), 1)) % seen[:, -1:]).sum(-1)
+
+
+def into_the_old_entries(now, following):
+    pairs = zip(now.tensordicts, following.tensordicts, strict=True)
+    return lazy_stack([a.clone().update(b, inplace=True) for a, b in pairs], now.stack_dim)
+
+
+def centring_a_clone(record, mean):
+    result = rlnb.step_mdp(record)
+    return result.set("obs", result["obs"].clone().sub_(mean))
+
+
+def with_the_weights_of_today(model, key):
+    weights = {key: weight.clone() for key, weight in model.named_parameters()}
+    return lambda values: functional_call(model, weights, (TensorDict(values),))[key]
+
+
+def variance_from_squares(x):
+    return x.square().mean(-1, True) - x.mean(-1, True).square()
+
+
+def norm_from_squares(gain, shift, x):
+    normalised = (x - x.mean(-1, True)) / (variance_from_squares(x) + 1e-5).sqrt()
+    return (normalised.movedim(0, -2) * gain + shift).movedim(-2, 0)
+
+
+def covered_from_squares(studies, truth, factor):
+    error = (variance_from_squares(studies)[:, 0] / (studies.shape[1] - 1)).sqrt()
+    return (studies.mean(1) - truth).abs() <= factor * error
+
+
+def ignores_the_order(network):
+    def facts():
+        return set(map(identity, network.modules())), [*map(place, network.parameters())]
+
+    before = facts()
+    return lambda: facts() == before
+
+
 WRONG = [
+    ("dueling_q", cache(S.dueling_q)),
+    ("time_in_episode", cache(S.time_in_episode)),
+    ("frozen_part", cache(S.frozen_part)),
+    ("actor_loss", lambda critic, action: -copy_once(critic)(action).mean()),
+    ("returns_by_doubling", into_one_buffer(S.returns_by_doubling)),
+    ("returns_so_far", into_one_buffer(S.returns_so_far)),
+    ("prepare_run", with_the_weights_of_today),
+    ("update_with_buffers", lambda *case: shrinking_first(*case)()),
+    ("update_with_buffers", updating(in_layers(nn.Module.parameters))),
+    ("update_with_buffers", updating(nn.Module.parameters, in_layers(nn.Module.buffers))),
+    ("prepare_update", shrinking_first),
+    ("draw_integers", lambda low, high, n: (low + torch.rand(n) * (high - low + 1)).floor().long()),
+    ("draw_from_rows", by_remainder),
+    ("step_team", into_the_old_entries),
+    ("step_and_centre", centring_a_clone),
+    ("stacked_layer_norm", norm_from_squares),
+    ("covered", covered_from_squares),
+    ("actor_loss", lambda critic, action: -deepcopy(critic).eval()(action).mean()),
+    ("actor_loss", after(nn.Module.train, S.actor_loss)),
+    ("after_burn_in", after(nn.Module.train, S.after_burn_in)),
+    (
+        "equal_episodes",
+        lambda lstm, x, n: S.equal_episodes(lstm, x, n).reshape(len(x), -1, lstm.hidden_size),
+    ),
+    ("needed_speedup", lambda p, g: S.needed_speedup(p, g) if g * (1 - p) < 0.999 else None),
+    ("make_guard", ignores_the_order),
+    ("make_guard", guard_on(identity, lambda p: (p.ndim > 1 and p.data_ptr(), p.requires_grad))),
+    ("write_ring", lambda column, at, rows: S.write_ring(column, at, rows.float().to(column))),
+    ("clipped_gain", gaining(lambda new, old: (new - old).clamp(-20, 20).exp())),
+    ("parted", parting(anywhere)),
+    ("runs_to_repay", lambda *case: None if (n := S.runs_to_repay(*case)) is None else max(1, n)),
+    ("gradient_norm", lambda gradients: S.gradient_norm(list(set(gradients)))),
     ("returns_by_doubling", lambda r, gamma: S.returns_by_doubling(r.float(), gamma)),
     ("rows_of_each", lambda storage, index: S.rows_of_each(storage, index).float()),
     ("prepare_step", step_in_float32),
@@ -417,7 +521,10 @@ RIGHT = [
     ),
     ("update_with_buffers", updating(nn.Module.parameters)),
     ("pairs_once", pairs_by(lambda t, s: (t.data_ptr(), s.data_ptr()))),
-    ("draw_integers", lambda low, high, n: (low + torch.rand(n) * (high - low + 1)).floor().long()),
+    ("draw_integers", lambda low, high, n: high - (torch.rand(n) * (high - low + 1)).long()),
+    ("dueling_q", until_an_edit(S.dueling_q)),
+    ("covered", lambda s, t, k: (s.mean(1) - t).square() <= k * k * s.var(1) / s.shape[1]),
+    ("write_ring", lambda column, cursor, rows: two_slices(column, cursor, rows.clone())),
     (
         "encode_variables",
         lambda i, n: F.one_hot(i + torch.tensor([0, *n[:-1]]).cumsum(0), sum(n)).any(-2),
@@ -459,7 +566,7 @@ RIGHT = [
     ("write_ring", two_slices),
     ("td_errors", lambda r, v, later, done, ended, gamma: r + gamma * later * ~ended - v),
     ("clipped_gain", gaining(lambda new, old: torch.exp(new - old))),
-    ("parted", parting(anywhere)),
+    ("parted", parting(lambda a, b, tolerance: ((a - b).abs() > tolerance).any())),
     ("runs_to_repay", lambda t, g, u, e: -(-e // s) if (s := t * (1 - 1 / g) - u) > 0 else None),
     ("gradient_norm", lambda gradients: torch.stack(torch._foreach_norm(gradients)).norm()),
 ]

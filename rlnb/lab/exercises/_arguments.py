@@ -60,6 +60,20 @@ def trainable(arguments: dict[str, Any]) -> dict[str, Tensor]:
     return {path: t for path, t in _named_tensors(arguments).items() if t.requires_grad}
 
 
+def overwrite(arguments: dict[str, Any]) -> None:
+    """Double the floats and reverse the flags, in place. Most inputs stay valid under that."""
+    tensors = [t for t in _named_tensors(arguments).values() if t.layout == torch.strided]
+    # Whole storages, so that two views of one sequence still agree.
+    for tensor in {t.untyped_storage().data_ptr(): t for t in tensors}.values():
+        memory = tensor.new_empty(0).set_(tensor.untyped_storage())
+        if memory.is_floating_point():
+            memory.mul_(2)
+        elif memory.dtype == torch.bool:
+            memory.copy_(memory.flip(0))
+    for tensor in tensors:
+        torch.autograd.graph.increment_version(tensor)
+
+
 def gradients_of(result: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """The gradient of a weighted sum of the result, by each input. Zero where none arrives."""
     # Equal weights would hide an error that cancels in a sum, as after a normalisation.

@@ -33,7 +33,8 @@ class Exercise:
         gradients: Also compare the result's gradient by every tensor in the arguments that
             requires one, a module's parameters included.
         unchanged: The names of arguments that the answer must leave as they were, which for a
-            module includes its modes and which weights are frozen.
+            module includes its modes and which weights are frozen. On each of the `cases`, a second
+            call gets the same objects, with their floats doubled and their flags reversed.
         rules: What each call must keep to on the `cases`, such as `at_most(operations=4)`.
         prepares: The answer returns a function, which `run` calls. The rules then apply to the
             calls of that function, and the preparation is free.

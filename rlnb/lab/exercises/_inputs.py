@@ -72,6 +72,11 @@ class Draw:
     def flags(self, *shape: int) -> Tensor:
         return self.laid_out(torch.rand(shape) < self.choice(0.3, 0.05, 0.7, 0.0, 1.0))
 
+    def stored(self, *shape: int) -> Tensor:
+        """What a buffer may hold: floats, pixels, or counts that no float32 represents."""
+        pixels = torch.randint(256, shape, dtype=torch.uint8)
+        return self.laid_out(self.choice(torch.randn(shape), pixels, 2**40 + pixels.long()))
+
     def laid_out(self, values: Tensor) -> Tensor:
         """A copy in the middle of a larger storage, and sometimes not contiguous."""
         memory = values.new_full((1 + values.numel(),), 7)[1:]

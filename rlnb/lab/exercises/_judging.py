@@ -1,4 +1,4 @@
-"""Trying an answer on an exercise's cases: first for its results, then for the rules.
+"""Trying an answer on the cases: for its results, on a second call, then for the rules.
 
 The worked cases come first, and the generated ones follow them in the numbering.
 """
@@ -11,6 +11,7 @@ from inspect import Parameter, signature
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from rlnb.lab._agreement import Disagreement, require_agreement, snapshot
 from rlnb.lab._display import describe_error
@@ -19,7 +20,9 @@ from rlnb.lab.exercises._arguments import (
     describe,
     gradients_of,
     not_contiguous,
+    overwrite,
     sharing,
+    tensors_in,
     trainable,
     without_rounding,
 )
@@ -32,6 +35,12 @@ if TYPE_CHECKING:
 
 Answer = Callable[..., Any]
 Case = dict[str, Any]
+
+_STALE = (
+    "The first call is right, but not a second one, after the floats below were doubled and the "
+    "flags reversed in place. Does it keep something from the first?"
+)
+_REUSED = "A second call overwrote the result of the first. Each result needs memory of its own."
 
 
 class Unsolved(Exception):
@@ -59,6 +68,7 @@ class Judge:
 
     def first_failure(self, answer: Answer) -> Failure | None:
         failure = next(filter(None, self._wrong_results(answer)), None)
+        failure = failure or next(self._wrong_second_calls(answer), None)
         if failure is None and self.exercise.rules:
             return next(self._broken_rules(answer), None)
         return failure
@@ -140,6 +150,40 @@ class Judge:
         except Exception as error:
             return _failure_from(error, answer, index)
         return None
+
+    def _wrong_second_calls(self, answer: Answer) -> Iterator[Failure]:
+        """A cache goes stale when an argument is edited, and a reused buffer spoils a result."""
+        results: list[Tensor] = []
+
+        def keeping(*args: Any, **kwargs: Any) -> Any:
+            result = answer(*args, **kwargs)
+            results.extend(tensor for _, tensor in tensors_in(result, ""))
+            return result
+
+        for index, cases in enumerate(zip(*(self._fresh_cases() for _ in range(4)), strict=True)):
+            results.clear()
+            try:
+                case = self._after_a_call(keeping, index, *cases[:2])
+            except Exception as error:
+                yield _failure_from(error, answer, index)
+                return
+            if not results and not self.exercise.unchanged:
+                continue
+            reference = self._after_a_call(self.exercise.solution, index, *cases[2:])
+            before = snapshot(results)
+            if failure := self._try(answer, index, reference, case):
+                yield replace(failure, reason=f"{_STALE} {failure.reason}")
+            try:
+                require_agreement(before, results)
+            except Disagreement:
+                yield Failure(index, _REUSED, _REUSED)
+
+    def _after_a_call(self, function: Answer, index: int, case: Case, fresh: Case) -> Case:
+        """The next call's arguments: the `unchanged` ones with new values, and the rest fresh."""
+        self._call(function, case, index)
+        same = {name: case[name] for name in self.exercise.unchanged}
+        overwrite(same)
+        return fresh | same
 
     def _broken_rules(self, answer: Answer) -> Iterator[Failure]:
         # Counting operations runs Python of its own, so the two counts need a run each.

@@ -104,7 +104,7 @@ def _ratios() -> Iterator[tuple[Any, ...]]:
 def _any_ratios(draw: lab.Draw) -> tuple[Any, ...]:
     steps = draw.length()
     old = draw.tensor(steps) * draw.choice(1, 100)  # many actions at once are very unlikely
-    log_prob = (old + draw.tensor(steps) / 4).requires_grad_()
+    log_prob = (old + draw.tensor(steps) * draw.choice(0.25, 0.25, 1, 8)).requires_grad_()
     return log_prob, old, draw.tensor(steps), draw.choice(0.2, 0.1, 0.5)
 
 

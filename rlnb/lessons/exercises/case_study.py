@@ -43,7 +43,7 @@ def _any_runs(draw: lab.Draw) -> tuple[Weights, Weights, float]:
     """Each tensor is off by up to the tolerance everywhere, and perhaps by more in one place."""
     expected, actual, tolerance = {}, {}, draw.choice(0.25, 1.0, 0.0)
     for name in draw.some(["target", "critic", "actor"], fewest=1):
-        shape = [draw.length(), *draw.shape(most=1)]
+        shape = [draw.length(), *draw.shape(most=1)][: draw.choice(2, 2, 0)]
         expected[name] = draw.tensor(*shape) * draw.choice(1, 2**16)
         actual[name] = expected[name] + tolerance * torch.randint(-1, 2, shape)
         gap = draw.choice(0, tolerance + 0.25, -tolerance - 0.25, math.nan, math.inf)
@@ -54,6 +54,8 @@ def _any_runs(draw: lab.Draw) -> tuple[Weights, Weights, float]:
         if fault := draw.choice("", "", "", "missing", "shape"):
             tensor = actual.pop(name)
             actual |= {name: tensor[None]} if fault == "shape" else {f"old {name}": tensor}
+    if draw.flag():
+        expected["unused"], actual["unused"] = torch.empty(2, 0)
     return expected, dict(draw.shuffled(actual.items())), tolerance
 
 
@@ -91,7 +93,10 @@ def _gain_as_a_saving(seconds: float, gain: float, set_up: float, effort: float)
 
 def _any_costs(draw: lab.Draw) -> tuple[float, float, float, float]:
     gain = draw.choice(2, 4, 8, 1, 0.5)  # which divide exactly
-    return draw.length() / 2, gain, draw.integer(0, 8) / 8, draw.length()
+    seconds, set_up = draw.length() / 2, draw.integer(0, 8) / 8
+    # Whether a change that costs nothing and saves nothing is repaid is a matter of taste.
+    least = 0 if runs_to_repay(seconds, gain, set_up, 1) else 1
+    return seconds, gain, set_up, draw.choice(draw.length(), draw.length(), least)
 
 
 repay_exercise = lab.Exercise(
@@ -118,6 +123,11 @@ def _gradients(layers: int, width: int) -> list[Tensor]:
     return [torch.randn(shape) for _ in range(layers) for shape in [(width, width), (width,)]]
 
 
+def _any_gradients(draw: lab.Draw) -> tuple[list[Tensor]]:
+    gradients = [draw.tensor(*draw.shape(0, 3)) for _ in range(draw.length(20))]
+    return (gradients + draw.some(gradients, most=1),)  # a tied weight's may be listed twice
+
+
 def _norm_race(answer: Callable[..., Tensor]) -> dict[str, Any]:
     gradients = _gradients(12, 64)
     ways = {"naive": _one_by_one, "yours": answer, "rlnb's solution": gradient_norm}
@@ -127,7 +137,7 @@ def _norm_race(answer: Callable[..., Tensor]) -> dict[str, Any]:
 norm_exercise = lab.Exercise(
     gradient_norm,
     lambda: ((_gradients(layers, 2),) for layers in (1, 2, 12)),
-    inputs=lambda draw: ([draw.tensor(*draw.shape(0, 3)) for _ in range(draw.length(20))],),
+    inputs=_any_gradients,
     unchanged=["gradients"],
     rules=[lab.at_most(operations=8), lab.without("numpy", "tolist")],
     mistakes={

@@ -33,7 +33,10 @@ def _one_norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
 def _any_norms(draw: lab.Draw) -> tuple[Tensor, ...]:
     critics, batch, features = draw.integer(1, 4), draw.shape(most=3), draw.integer(3, 6)
     shapes = (critics, features), (critics, features), (critics, *batch, features)
-    return tuple(draw.tensor(*shape).requires_grad_() for shape in shapes)
+    gain, shift, x = (draw.tensor(*shape) for shape in shapes)
+    if x.dtype == torch.float64:  # in float32, so large a mean would upset right answers too
+        x += draw.choice(0, 2**24)
+    return gain.requires_grad_(), shift.requires_grad_(), x.requires_grad_()
 
 
 layer_norm_exercise = lab.Exercise(
@@ -124,9 +127,11 @@ def _with_both_gradients(
 
 
 def _any_critic(draw: lab.Draw) -> tuple[Any, ...]:
-    """It may have a frozen layer, and the gradients of its own loss."""
+    """It may have a frozen layer, layers in either mode, and the gradients of its own loss."""
     first, action = nn.Linear(2, 3), draw.tensor(*draw.shape(1), 2)
-    critic = draw.trained(nn.Sequential(first, nn.LayerNorm(3), nn.Linear(3, draw.integer(1, 2))))
+    layers = first, nn.LayerNorm(3), nn.Dropout(), nn.Linear(3, draw.integer(1, 2))
+    critic = draw.trained(nn.Sequential(*layers)).train(not draw.flag())
+    draw.choice(*layers).train(not draw.flag())
     first.requires_grad_(not draw.flag())
     if draw.flag():
         critic(action).sum().backward()

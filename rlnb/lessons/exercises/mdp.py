@@ -112,8 +112,8 @@ def _any_team(draw: lab.Draw) -> tuple[TensorDict, TensorDict]:
     agents, batch = range(draw.integer(1, 4)), draw.shape()
     dim, keys = draw.integer(0, len(batch)), ["lidar", ("arm", "angle"), ("arm", "goal")]
     now, following = (
-        [_any_entries(draw, ["obs", *draw.some(keys)], batch, 1 + i) for i in agents]
-        for _ in range(2)
+        [_any_entries(draw, ["obs", *draw.some(keys)], batch, width + i) for i in agents]
+        for width in (1, draw.integer(1, 2))  # a new entry need not fit the old one's memory
     )
     return lazy_stack(now, dim), lazy_stack(following, dim)
 
@@ -149,6 +149,7 @@ def _any_record(draw: lab.Draw) -> tuple[TensorDict, torch.Tensor]:
     batch, width, others = draw.shape(), draw.integer(1, 3), ["goal", "done", ("arm", "angle")]
     record = _any_entries(draw, ["obs", "action", *draw.some(others)], batch, width)
     record["next"] = _any_entries(draw, ["obs", "reward", *draw.some(others)], batch, width)
+    record["next", "obs"] = draw.stored(*batch, width)
     return record, draw.tensor(width)
 
 

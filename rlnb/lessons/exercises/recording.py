@@ -114,6 +114,15 @@ def _train(network: nn.Module) -> None:
             parameter.add_(1)
 
 
+def _swap(net: nn.Sequential, n: int) -> None:
+    net[n - 1], net[n] = net[n], net[n - 1]
+
+
+def _cast_the_last_weight(layer: nn.Module) -> None:
+    for weight in [*layer.parameters()][-1:]:
+        weight.data = weight.data.double()
+
+
 # Each takes the module that holds a layer, and the layer's place in it.
 _EDITS: dict[str, Callable[[Any, int], Any]] = {
     "nothing is done to": lambda net, n: None,
@@ -122,6 +131,7 @@ _EDITS: dict[str, Callable[[Any, int], Any]] = {
     "train() is called on": lambda net, n: net[n].train(),
     "double() is called on": lambda net, n: net[n].double(),
     "double() and then float() are called on": lambda net, n: net[n].double().float(),
+    "the last weight is cast in": lambda net, n: _cast_the_last_weight(net[n]),
     "requires_grad_() is called on": lambda net, n: net[n].requires_grad_(),
     "the last weight is frozen in": lambda net, n: [
         p.requires_grad_(False) for p in [*net[n].parameters()][-1:]
@@ -129,6 +139,7 @@ _EDITS: dict[str, Callable[[Any, int], Any]] = {
     "frozen and thawed weights change places in": lambda net, n: [
         p.requires_grad_(not p.requires_grad) for p in net[n].parameters()
     ],
+    "its neighbour changes places with": _swap,
     "a Tanh replaces": lambda net, n: net.__setitem__(n, nn.Tanh().train(net[n].training)),
     "a layer of the same class replaces": lambda net, n: net.__setitem__(n, deepcopy(net[n])),
 }

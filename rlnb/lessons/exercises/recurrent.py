@@ -56,8 +56,13 @@ def _episode_cases() -> Iterator[tuple[Any, ...]]:
 
 def _any_rnn(draw: lab.Draw, kind: Callable[..., nn.Module], steps: int) -> tuple[Any, Tensor]:
     rows, features, hidden = draw.shape(3, 3)
-    rnn = kind(features, hidden, num_layers=draw.integer(1, 2), batch_first=True)
-    return rnn, draw.tensor(rows, steps, features)
+    # In float32, torch warns that a projection is slow.
+    projects = kind is nn.LSTM and torch.get_default_dtype() == torch.float64
+    sizes = (
+        {"hidden_size": hidden + 1, "proj_size": hidden} if projects else {"hidden_size": hidden}
+    )
+    rnn = kind(features, **sizes, num_layers=draw.integer(1, 2), batch_first=True)
+    return rnn.train(not draw.flag()), draw.tensor(rows, steps, features)
 
 
 def _any_episodes(draw: lab.Draw) -> tuple[Any, ...]:

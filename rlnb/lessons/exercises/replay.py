@@ -61,7 +61,8 @@ def _run_ring(function: Callable[..., Any], column: Tensor, cursor: int, rows: T
 def _any_ring(draw: lab.Draw) -> tuple[Tensor, int, Tensor]:
     capacity, shape = draw.length(), draw.shape()
     cursor, count = draw.integer(0, capacity - 1), draw.integer(0, capacity)
-    return draw.tensor(capacity, *shape), cursor, draw.tensor(count, *shape)
+    column = draw.stored(capacity, *shape)
+    return column, cursor, draw.laid_out(column[torch.randperm(capacity)[:count]] + 1)
 
 
 def _adds_the_rows(column: Tensor, cursor: int, rows: Tensor) -> int:

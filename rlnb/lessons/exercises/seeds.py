@@ -85,7 +85,9 @@ def _studies() -> Iterator[tuple[Tensor, float, float]]:
 
 def _any_studies(draw: lab.Draw) -> tuple[Tensor, float, float]:
     studies = torch.randn(draw.length(), 1 + draw.length(40), dtype=torch.float64)
-    return studies + draw.integer(0, 2), float(draw.integer(0, 2)), draw.choice(1.0, 1.96, 4.3)
+    level = draw.choice(0.0, 0.0, 2.0**26)  # at which a difference of squares loses the spread
+    studies += level + draw.integer(0, 2)
+    return studies, level + draw.integer(0, 2), draw.choice(1.0, 1.96, 4.3)
 
 
 def _study_by_study(studies: Tensor, truth: float, factor: float) -> Tensor:

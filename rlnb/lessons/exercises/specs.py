@@ -64,9 +64,9 @@ def _starts_from_a_float(work: lab.Work) -> str | None:
 
 
 def _any_range(draw: lab.Draw) -> tuple[int, int, int]:
-    low = draw.choice(1, -1) * draw.integer(0, 9)
-    width = draw.integer(1, draw.choice(10, 10, 200))
-    often = 2 * draw.integer(2000, 3000) + 100 * width
+    low = draw.choice(1, -1) * (draw.integer(0, 9) + draw.choice(0, 0, 10**8))
+    width = draw.integer(*draw.choice((1, 10), (1, 10), (100, 200)))
+    often = 2 * draw.integer(2000, 3000) + 1000 * width
     return low, low + width - 1, draw.choice(often, often, often, 1, 3)
 
 
@@ -84,6 +84,9 @@ integer_range = lab.Exercise(
         ),
         lambda low, high, n: (low + torch.rand(n) * (high - low + 1)).long(): (
             "long() cuts toward zero, so it rounds a negative number up."
+        ),
+        lambda low, high, n: (low + torch.rand(n) * (high - low + 1)).floor().long(): (
+            "Far from zero, a float32 skips integers. Add `low` once the draws are int64."
         ),
         lambda low, high, n: draw_integers(low, high - 1, n): "Both ends are included.",
         lambda low, high, n: low + torch.arange(n) % (high - low + 1): "These are not random.",
@@ -195,10 +198,11 @@ def _many_games(answer: Callable[[Tensor], Tensor]) -> dict[str, lab.Candidate]:
 
 
 def _any_masks(draw: lab.Draw) -> tuple[Tensor]:
-    rows, categories = draw.integer(1, 3), draw.length(300)
+    rows, repeats = draw.choice((1, _DRAWS), (2, _DRAWS), (3, _DRAWS), (1, 1), (3, 1))
+    categories = draw.choice(draw.length(300), draw.length(40), 500)
     legal = [[draw.choice(draw.integer(1, _FEW_MOVES), categories)] for _ in range(rows)]
     mask = torch.rand(rows, categories).argsort(-1) < torch.tensor(legal)
-    return (draw.laid_out(mask.repeat(draw.choice(_DRAWS, _DRAWS, _DRAWS, 1), 1)),)
+    return (draw.laid_out(mask.repeat(repeats, 1)),)
 
 
 masked_rows = lab.Exercise(

@@ -24,7 +24,7 @@ def _storages() -> list[tuple[Tensor, Tensor]]:
 def _any_storage(draw: Any) -> tuple[Tensor, Tensor]:
     members, rows, batch = draw.integer(1, 4), draw.integer(1, 6), draw.integer(1, 4)
     index = [[draw.integer(0, rows - 1) for _ in range(batch)] for _ in range(members)]
-    return draw.tensor(members, rows, *draw.shape()), torch.tensor(index)
+    return draw.stored(members, rows, *draw.shape()), torch.tensor(index)
 
 
 sampling = lab.Exercise(

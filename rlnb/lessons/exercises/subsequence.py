@@ -144,7 +144,17 @@ def _target_cases() -> Iterator[tuple[TensorDictSequential, str]]:
         yield _two_heads(), key
 
 
+def _before_training(function: Callable[..., Any], model: TensorDictSequential, key: str) -> Any:
+    """Call it while the model has other weights than it will have afterwards."""
+    weights = [parameter.detach().neg_() for parameter in model.parameters()]
+    result = function(model, key)
+    for weight in weights:
+        weight.neg_()
+    return result
+
+
 def _run_target(function: Callable[..., Any], model: TensorDictSequential, key: str) -> Any:
+    _before_training(function, model, key)  # a target is renewed from time to time
     part = function(model, key)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -217,7 +227,7 @@ def _any_run(draw: lab.Draw) -> tuple[TensorDictSequential, str, Values]:
 
 
 def _prepare_and_run(prepare: Callable[..., Runner], model: Any, key: str, values: Values) -> Any:
-    run = prepare(model, key)
+    run = _before_training(prepare, model, key)
     return {"the first call": run(values), "a call on -h0": run({"h0": -values["h0"]})}
 
 

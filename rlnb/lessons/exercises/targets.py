@@ -90,7 +90,12 @@ def _any_networks(draw: lab.Draw) -> tuple[nn.Module, nn.Module, float]:
         if draw.flag()
         else nn.Sequential(*layers)
     )
+    if draw.flag():  # tensors that belong to no layer
+        source.register_parameter("log_std", nn.Parameter(torch.zeros(2)))
+        source.register_buffer("steps", torch.tensor(0))
     target = deepcopy(source).requires_grad_(draw.flag()).train(not draw.flag())
+    if draw.flag():  # an encoder that both use
+        source.encoder = target.encoder = nn.Linear(2, 2)
     return draw.trained(source), draw.trained(target), draw.choice(0.25, 0.005, 0.9, 0.0, 1.0)
 
 
@@ -125,6 +130,13 @@ def _lerps_the_buffers(source: nn.Module, target: nn.Module, tau: float) -> None
         t.lerp_(s, tau)
 
 
+@torch.no_grad()
+def _shrinks_and_then_adds(source: nn.Module, target: nn.Module, tau: float) -> None:
+    for s, t in zip(source.parameters(), target.parameters(), strict=True):
+        t.mul_(1 - tau).add_(s, alpha=tau)
+    update_with_buffers(source, target, 0.0)
+
+
 def _shares_the_buffers(source: nn.Module, target: nn.Module, tau: float) -> None:
     naive_update(source, target, tau)
     for s, t in zip(source.buffers(), target.buffers(), strict=True):
@@ -145,6 +157,7 @@ with_buffers = lab.Exercise(
         lambda source, target, tau: update_with_buffers(source, target, 1 - tau): (
             "tau is the source's share, and 1 - tau the target's."
         ),
+        _shrinks_and_then_adds: "In a layer that both share, `mul_` shrinks the source. Use lerp_.",
         _copies_batch_norms: "A batch norm has parameters too: its gain and its bias are averaged.",
     },
 )

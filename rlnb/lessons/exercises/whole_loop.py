@@ -70,10 +70,18 @@ shares_exercise = lab.Exercise(
     },
 )
 
+
+def _any_goal(draw: lab.Draw) -> tuple[float, float]:
+    if draw.flag():  # at the ceiling, or just to either side of it
+        gain = 2.0 ** draw.integer(1, 4)
+        return 1 - 1 / gain + draw.choice(0, 1, -1) / 2 ** draw.choice(8, 16), gain
+    return draw.integer(1, 16) / 16, draw.integer(4, draw.choice(8, 40)) / 4
+
+
 speedup_exercise = lab.Exercise(
     needed_speedup,
     _goals,
-    inputs=lambda draw: (draw.integer(1, 16) / 16, draw.integer(4, draw.choice(8, 40)) / 4),
+    inputs=_any_goal,
     mistakes={
         _forgets_the_rest: "The rest still takes 1 − share, out of a new total of 1 / gain.",
         _passes_the_ceiling: "If the rest alone takes 1 / gain or more, no speed-up is enough.",
