@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 from torchrl import objectives
-from torchrl.data import Bounded
+from torchrl.data import Bounded, LazyTensorStorage
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlnb
@@ -626,3 +626,123 @@ def test_the_last_defence_passes_an_honest_tape(monkeypatch):
 
     outcome = twins(script)
     assert (outcome.recorded, outcome.replayed, outcome.warnings) == (2, 4, [])
+
+
+class _Kept:
+    def __init__(self):
+        self.count, self.calls = 0, itertools.count()
+        self.is_warm, self.notes, self.log = False, {"noise": 1}, []
+
+
+def _counts(kept):
+    kept.count += 1
+
+
+def _warms_up(kept):
+    kept.is_warm = next(kept.calls) > 5
+
+
+def _notes(kept):
+    kept.notes["noise"] = torch.rand(())
+
+
+def _logs(kept):
+    kept.log.append(len(kept.log))
+
+
+@pytest.mark.parametrize(
+    ("hook", "read", "is_replayed"),
+    [
+        (_counts, lambda kept: kept.count, False),
+        (_warms_up, lambda kept: kept.is_warm, False),
+        (_notes, lambda kept: kept.notes["noise"], False),
+        (_logs, lambda kept: kept.log[-1], False),
+        (_counts, lambda kept: kept.notes["noise"], True),
+    ],
+)
+def test_what_a_hook_of_the_optimizer_changes_is_read_after_the_step(hook, read, is_replayed):
+    def script(wrap):
+        net, kept = network(), _Kept()
+        optimizer = torch.optim.SGD(net.parameters())
+        optimizer.register_step_post_hook(lambda *_: hook(kept))
+        train = trainer(net, optimizer)
+        update = wrap(lambda batch: train(batch) * read(kept))
+        for _ in range(9):
+            yield update(batch_of())
+
+    outcome = twins(script)
+    assert bool(outcome.replayed) == is_replayed
+    assert is_replayed or "SGD.step may change" in str(outcome.explanation)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_that_each_call_makes_anew(name):
+    def script(wrap):
+        net = network()
+        adapt = wrap(lambda batch: trainer(net, OPTIMIZERS[name](net.parameters()))(batch))
+        for _ in range(5):
+            yield adapt(batch_of()), net
+
+    twins(script)
+
+
+@pytest.mark.parametrize("other", ["an array", "a tensor", "a weight"])
+def test_an_argument_that_comes_to_share_memory_through_numpy(other):
+    def script(wrap):
+        memory = np.zeros(3, np.float32)
+        weight = torch.from_numpy(memory)
+
+        @wrap
+        def update(edited, read):
+            edited.add_(1)
+            return 2 * (weight if read is None else torch.as_tensor(read))
+
+        for call in range(7):
+            edited = torch.from_numpy(memory if call > 4 else memory.copy())
+            yield update(edited, {"an array": memory, "a tensor": weight}.get(other))
+
+    assert twins(script).replayed
+
+
+def test_an_array_that_is_read_after_a_write_which_added_zero_at_first():
+    def script(wrap):
+        memory = np.zeros(3, np.float32)
+        total = torch.from_numpy(memory)
+
+        @wrap
+        def update(x):
+            total.add_(x)
+            return x * float(memory[0])
+
+        for call in range(7):
+            yield update(torch.ones(3) * (call > 3))
+
+    twins(script)
+
+
+def test_a_slice_as_an_argument():
+    def script(wrap):
+        take = wrap(lambda x, rows: x[rows] * 2)
+        for call in range(8):
+            yield take(torch.randn(4), slice(call % 2, 3))
+
+    assert twins(script).replayed == 4
+
+
+def test_the_cure_for_computing_with_numpy_on_an_argument():
+    def script(wrap):
+        column = wrap(lambda x: torch.tensor(x[:, 0]))
+        for _ in range(9):
+            yield column(np.random.rand(3, 2))
+
+    (reason,) = twins(script).explanation.reasons
+    assert "inside NumPy" in reason.cause and "before or after" in reason.cure
+
+
+def test_sampling_inside_is_traced_to_the_users_line():
+    buffer = rlnb.ReplayBuffer(storage=LazyTensorStorage(9), batch_size=2)
+    buffer.extend(torch.zeros(9))
+    update = rlnb.recording.Captured(lambda: buffer.sample() * 2, warn=False)
+    for _ in range(3):
+        update()
+    assert {each.where.rpartition(":")[0] for each in rlnb.explain(update).reasons} == {__file__}

@@ -9,7 +9,7 @@ import gc
 import sys
 import weakref
 from abc import ABCMeta, get_cache_token
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -40,7 +40,7 @@ from rlnb.recording.guards.reach import (
 from rlnb.recording.obstacles import Line, Obstacle, is_library
 from rlnb.recording.signature import is_plain
 from rlnb.recording.tracing.arrays import Arrays
-from rlnb.recording.tracing.bytecode import Chain, Link, Use, Variable, reads_by_offset
+from rlnb.recording.tracing.bytecode import Chain, Link, Use, Variable, may_change, reads_by_offset
 
 UNKNOWN: Any = object()  # a value that only running code could give
 _FIELD: Any = type(Variable.name)  # of a named tuple
@@ -64,6 +64,24 @@ class UserCode:
         self._own_cells: set[str] = set()  # the variables of closures that this call makes
         self._iterated: list[tuple[Any, Use]] = []  # items that loops have put on the stack
         self._untraced: dict[int, tuple[Any, Line | None]] = {}
+        self._assigned: dict[str, str] = {}  # names that an eager call may have changed, and which
+        self._edited: dict[str, str] = {}
+
+    def runs_unseen(self, code: CodeType, call: str) -> None:
+        """`code` runs in an eager call, and so after a replay has checked its guards."""
+        assigned, edited = may_change(code)
+        self._assigned |= dict.fromkeys(assigned, call)
+        self._edited |= dict.fromkeys(edited, call)
+
+    def _steady(self, name: Any, value: Any) -> Any:
+        """`value`, unless an eager call may have changed it since the guards were checked."""
+        call = None if callable(value) else self._assigned.get(name)
+        if isinstance(value, (dict, list, deque, np.ndarray)):
+            call = call or self._edited.get(name)
+        if call:
+            cause = f"It reads `{name}`, which your code in {call} may change."
+            raise Obstacle(cause, "Read it outside the function.")
+        return value
 
     def enter(self, frame: FrameType) -> None:
         reach, code = self._reach, frame.f_code
@@ -136,11 +154,13 @@ class UserCode:
                 reach.mark(entry.value, entry.origin)
             if not cells and name not in self._own_cells:
                 raise untraced(f"the variable `{name}` of a function")
+            if cells:
+                self._steady(name, value)
         return value
 
     def _read(self, space: Namespace, key: Any) -> Any:
         space.lines[key] = self._line()
-        return self._reach.read(space, key)
+        return self._steady(key, self._reach.read(space, key))
 
     def _item(self, container: Any, key: Any) -> Any:
         kind = type(container)
@@ -343,7 +363,7 @@ class UserCode:
         """
         own = own | set(map(id, gc.get_objects(0))) | self._reach.old.keys()
         for key, (value, line) in self._untraced.items():
-            can_change = not isinstance(value, (tuple, frozenset)) and not callable(value)
+            can_change = not isinstance(value, (tuple, frozenset, slice)) and not callable(value)
             if key not in own and can_change and gc.is_tracked(value):
                 raise untraced(f"a {type(value).__name__}", line)
 

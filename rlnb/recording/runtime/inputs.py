@@ -55,6 +55,9 @@ class Overlaps:
                 self._extents.append((n, view.end - view.start, view.slot in written))
         if not any(is_written for _, _, is_written in self._extents):
             self._extents = []
+        # Tensors on NumPy's memory can overlap without sharing a storage. None can be resized.
+        storages = (weight.untyped_storage() for weight in weights)
+        self._foreign = {(s.data_ptr(), s.nbytes(), False) for s in storages if not s.resizable()}
 
     def are_as_recorded(self, inputs: list[Any]) -> bool:
         if not self._weights.isdisjoint(map(storage_id, map(inputs.__getitem__, self._used))):
@@ -68,12 +71,9 @@ class Overlaps:
         )
 
     def _overlap_a_written_one(self, inputs: list[Any]) -> bool:
-        if len({storage_id(inputs[each[0]]) for each in self._extents}) == len(self._extents):
-            return False
+        spans = [(inputs[n].data_ptr(), nbytes, writes) for n, nbytes, writes in self._extents]
         end_of_any = end_of_written = 0
-        for start, nbytes, is_written in sorted(
-            (inputs[n].data_ptr(), *rest) for n, *rest in self._extents
-        ):
+        for start, nbytes, is_written in sorted([*spans, *self._foreign]):
             if start < (end_of_any if is_written else end_of_written):
                 return True
             end_of_any = max(end_of_any, start + nbytes)

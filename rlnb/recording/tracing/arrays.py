@@ -1,13 +1,16 @@
 """NumPy's memory, which kernels and NumPy can each change behind the other's back."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlnb.recording.guards.reach import Reach
 from rlnb.recording.obstacles import Line, Obstacle
 from rlnb.recording.program.handover import Handover
+from rlnb.recording.program.slots import Role
 from rlnb.recording.signature import Arguments
 from rlnb.recording.tracing.kernels import KernelLog
 
@@ -53,24 +56,35 @@ class Arrays:
         self._shared.append((tensor, tensor.detach().clone(), line))
 
     def read_by_numpy(self) -> list[tuple[Tensor, Line | None]]:
-        return [(self._given[key], line) for key, line in (self._loose | self._read).items()]
+        lines = (self._loose | self._read).items()
+        return [(self._given[key], line and line._replace(callee="NumPy")) for key, line in lines]
 
-    def check(self, steps: list[Any], old: list[Any]) -> None:
+    def check(self, steps: list[Any], reach: Reach) -> None:
         """Refuse a write to shared memory, also one that happened to change nothing this time."""
         cause = "It changes memory that a tensor shares with a NumPy array."
         cure = "Do that work with tensors alone."
         for tensor, copy, line in self._shared:
             if not torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True):
                 raise Obstacle(cause, cure, line)
-        arrays = [each for each in old if isinstance(each, np.ndarray)]
-        for step in steps if self._borrowed else ():
+        arrays = [each for each, _ in reach.old.values() if isinstance(each, np.ndarray)]
+        starts = [each.ctypes.data for each in arrays if (id(each), "") in reach.probes]
+        in_numpy = self._borrowed.keys() | self._weights_at(starts)
+        for step in steps if in_numpy else ():
             if isinstance(step, Handover):
                 handed = [self._borrowed[n].numpy() for n in step.reads & self._borrowed.keys()]
                 if any(np.may_share_memory(a, b) for a in handed for b in arrays):
                     cause = "It returns or stores a tensor that shares memory with a NumPy array."
                     raise Obstacle(cause, "Clone it.")
-            elif any(view.slot in self._borrowed for view in step.edited):
+            elif any(view.slot in in_numpy for view in step.edited):
                 raise Obstacle(cause, cure, step.line)
+
+    def _weights_at(self, addresses: list[int]) -> Iterator[int]:
+        """The slots that are older than the call, and hold any of these addresses."""
+        for number, slot in enumerate(self._log.slots if addresses else ()):
+            if slot.role is Role.STATE:
+                start = self._log.objects[slot.source.number].data_ptr()
+                if any(0 <= address - start < slot.nbytes for address in addresses):
+                    yield number
 
     @property
     def shared(self) -> list[tuple[Tensor, Line | None]]:

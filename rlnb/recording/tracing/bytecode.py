@@ -12,6 +12,8 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
+_EDITING = {"append", "appendleft", "extend", "insert", "update", "setdefault", "pop", "clear"}
+
 
 class Variable(NamedTuple):
     name: str
@@ -196,3 +198,16 @@ def handles_errors(code: CodeType) -> bool:
         name == "SETUP_FINALLY" or (name == "PUSH_EXC_INFO" and after != "WITH_EXCEPT_START")
         for name, after in pairwise(names)
     )
+
+
+@lru_cache(maxsize=4096)
+def may_change(code: CodeType) -> tuple[set[str], set[str]]:
+    """The names that it assigns to, and those under which it may edit a container or an array."""
+    assigned, edits = set(), not _EDITING.isdisjoint(code.co_names)
+    for each in dis.get_instructions(code):
+        is_outer = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
+        if is_outer or each.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+            assigned.add(each.argval)
+        edits |= each.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+    assigned -= {"grad", "data"}  # a tensor's, which are followed in their own way
+    return assigned, {*code.co_names, *code.co_freevars} if edits else set()

@@ -22,7 +22,7 @@ from rlnb.recording.obstacles import is_library
 from rlnb.recording.program.slots import without_repeats
 from rlnb.recording.signature import is_plain
 
-_STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
+STEPPERS = (Optimizer, LRScheduler, TargetNetUpdater)
 
 
 @dataclass
@@ -84,7 +84,7 @@ class EagerCalls:
             is_wait = module.startswith("torch.") and getattr(function, "__code__", None) is code
             return EagerCall(function, tuple(given), torch.is_grad_enabled()) if is_wait else None
         given += [*variables.get("args", ()), *variables.get("kwargs", ())] if not given else []
-        if not given or not isinstance(given[0], _STEPPERS):
+        if not given or not isinstance(given[0], STEPPERS):
             return None
         owner, method = given[0], type(given[0]).step
         if getattr(method, "__code__", None) is not code or any(x is not None for x in given[1:]):
@@ -127,7 +127,7 @@ def state_of(owner: Any) -> tuple[list[Any], list[Tensor]]:
             waiting += [*value.parameters(), *value.buffers()]
         elif isinstance(value, TensorDictBase):
             waiting += value.values(True, True)
-        elif isinstance(value, _STEPPERS):
+        elif isinstance(value, STEPPERS):
             waiting.append(vars(value))
         elif isinstance(value, (dict, list, tuple)):
             containers += [] if isinstance(value, tuple) else [value]

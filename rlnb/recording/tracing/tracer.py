@@ -36,7 +36,7 @@ from rlnb.recording.tape import KernelTracer
 from rlnb.recording.tracing.arrays import Arrays
 from rlnb.recording.tracing.bytecode import handles_errors, reads_by_offset
 from rlnb.recording.tracing.direct_reads import DirectReads
-from rlnb.recording.tracing.eager_calls import EagerCall, EagerCalls
+from rlnb.recording.tracing.eager_calls import STEPPERS, EagerCall, EagerCalls
 from rlnb.recording.tracing.frames import line_in, listening, module_of
 from rlnb.recording.tracing.kernels import KernelLog
 from rlnb.recording.tracing.recipes import (
@@ -150,7 +150,7 @@ class Tracer:
             raise Obstacle("It reshapes an argument in place.", "Make a view of it instead.")
         if any(map(vars, self.arguments.tensors)):
             raise tensor_attribute()
-        self._arrays.check(self.steps, [value for value, _ in self.reach.old.values()])
+        self._arrays.check(self.steps, self.reach)
 
     def _hand_over(self, call: EagerCall | None, result: Any = None, snapshots: Any = ()) -> None:
         log, old = self.log, self.reach.old
@@ -222,6 +222,7 @@ class Tracer:
                     self._attempt(self._after_eager_call, call, value)
             elif self._call and event == "call" and not is_library(module_of(frame)):
                 self._call.runs_user_code = True
+                self._user.runs_unseen(frame.f_code, str(self._call))
         elif event == "call":
             self._on_call(frame, module_of(frame))
         elif self._frames and frame is self._frames[-1]:
@@ -257,6 +258,9 @@ class Tracer:
             self._ignored = frame
             self._hand_over(call)
             self._call = call
+            if isinstance(call.owner, STEPPERS) and not self.reach.origin_of(call.owner):
+                cause = f"It calls {call} on an object that it makes, which a replay would reuse."
+                raise Obstacle(cause, "Make that outside the function.")
         elif not is_library(module):
             self._frames.append(frame)
             if self._reads.is_off:  # as in a hook of the backward pass
