@@ -16,6 +16,7 @@ from torch import Tensor
 from rlnb._internals.containers import find
 
 IDS = ("collector", "traj_ids")
+NEARBY = 3  # steps on each side of a seam between two writes
 # These are under "next" and at the root, but need not pass from the one to the other.
 _NOT_CARRIED = {"done", "terminated", "truncated", "reward", "is_init", "state_value"}
 
@@ -41,17 +42,33 @@ def id_changes(steps: TensorDictBase, dim: int) -> Tensor | None:
     return ids.diff(dim=dim, append=ids.narrow(dim, -1, 1)).bool()
 
 
-def jumps(earlier: TensorDictBase, later: TensorDictBase) -> Tensor:
-    """For each pair of steps, whether `later` begins elsewhere than `earlier` ended."""
-    found = torch.zeros(earlier.shape, dtype=torch.bool, device="cpu")
-    following = earlier.get("next", None)
+def jumps(steps: TensorDictBase, at: int, after_load: bool) -> Tensor:
+    """Whether step `at + 1` begins elsewhere than step `at` ended. Time is the first dimension.
+
+    A policy may overwrite an entry, and made-up steps need not join at all. So an entry counts only
+    if it does pass from step to step nearby, or after a load, where a break is to be expected.
+    """
+    steps, at = steps[max(at - NEARBY + 1, 0) : at + NEARBY + 1], min(at, NEARBY - 1)
+
+    def per_pair(marks: Tensor) -> Tensor:
+        return marks.reshape(len(marks), *steps.shape[1:], -1).any(-1).cpu()
+
+    within = torch.ones(steps.shape, dtype=torch.bool, device="cpu")[1:]  # one episode
+    for ends in (steps.get(("next", "done"), None), id_changes(steps, 0)):
+        within &= True if ends is None else ~per_pair(ends[:-1].bool())
+    found, within[at] = torch.zeros_like(within[at]), False
+    ahead = steps.get("steps_to_next_obs", None)  # in n-step rows, "next" may lie further on
+    is_adjacent = torch.ones_like(within) if ahead is None else per_pair(ahead[:-1] == 1)
+    following = steps.get("next", None)
     for key, ended in () if following is None else following.items(True, True):
-        began = later.get(key, None)
+        began = steps.get(key, None)
         is_carried = (key if isinstance(key, str) else key[-1]) not in _NOT_CARRIED
         if is_carried and isinstance(began, Tensor) and began.shape == ended.shape:
             # NaN stands for an observation that was not kept.
-            differs = (began.to(ended.device) != ended) & ~ended.isnan()
-            found |= differs.reshape(*earlier.shape, -1).any(-1).cpu()
+            differs = (began[1:].to(ended.device) != ended[:-1]) & ~ended[:-1].isnan()
+            differs = per_pair(differs) & is_adjacent
+            if after_load or (within.any() and not differs[within].any()):
+                found |= differs[at]
     return found
 
 

@@ -11,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl import envs
-from torchrl.data import LazyTensorStorage, MultiStep
+from torchrl.data import LazyTensorStorage, MultiStep, Unbounded
 from torchrl.envs import GymWrapper, MultiStepTransform, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import MLP, EGreedyModule, QValueActor
 
@@ -137,6 +137,24 @@ def test_a_checkpoint_keeps_the_waiting_steps(how, goes_on, tmp_path):
     assert_right_rows(rows[:])
 
 
+def test_n_step_rows_end_with_each_rollout():
+    env, rows = clock(), n_step_buffer()
+    for _ in range(3):
+        rows.extend(env.rollout(5))
+    assert_right_rows(rows[:])
+
+
+def test_an_entry_that_the_policy_overwrites_is_no_sign_of_a_break():
+    env = TransformedEnv(clock(), envs.TensorDictPrimer(state=Unbounded(1)))
+    policy = TensorDictModule(
+        lambda s: (s + 1, torch.tensor([1, 0])), ["state"], ["state", "action"]
+    )
+    source, rows = rlnb.Collector(env, policy, frames_per_batch=5), n_step_buffer()
+    for _ in range(3):
+        rows.extend(source.next())
+    assert (rows[:]["steps_to_next_obs"] == 3).all()
+
+
 def test_an_emptied_buffer_has_no_waiting_steps():
     source, rows = collector(), n_step_buffer()
     rows.extend(source.next())
@@ -170,6 +188,29 @@ def test_no_slice_spans_a_restart(how, name, has_ids, tmp_path):
     assert starts_of_slices(rows) == set(range(7))
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("name", ["ids", "flags", "priorities"])
+@pytest.mark.parametrize("length", [10, 1000])
+@pytest.mark.parametrize("make", [buffer, n_step_buffer])
+def test_no_slice_spans_two_collectors(is_loaded, name, length, make):
+    rows = make(sampler=SAMPLERS[name]())
+    for _ in range(3):
+        rows.extend(collector(length).next())
+        rows = reloaded(rows, None, "pickle", None) if is_loaded else rows
+    assert starts_of_slices(rows) >= set(range(6))
+    assert not (rows[:]["next", "terminated"] & rows[:]["next", "truncated"]).any()
+
+
+@pytest.mark.parametrize("is_made_up", [False, True])
+def test_slices_span_two_writes_of_one_episode(is_made_up):
+    source, rows = collector(), buffer(sampler=SAMPLERS["ids"]())
+    for _ in range(2):
+        steps = source.next()
+        steps["next", "observation"] += is_made_up * torch.rand(10, 1)
+        rows.extend(steps)
+    assert starts_of_slices(rows) >= {7, 8, 9}
+
+
 @SAVES
 def test_slices_span_a_load_where_the_episode_goes_on(how, tmp_path):
     source, rows = collector(), buffer(sampler=SAMPLERS["ids"]())
@@ -188,7 +229,8 @@ def test_no_slice_spans_a_reset(name):
     assert starts_of_slices(rows) == set(range(7))
 
 
-def test_no_slice_spans_a_restart_in_any_lane():
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_no_slice_spans_a_restart_in_any_lane(is_loaded):
     def lanes():
         sampler = rlnb.SliceSampler(slice_len=4)
         return rlnb.TensorDictReplayBuffer(storage=LazyTensorStorage(64, ndim=2), sampler=sampler)
@@ -196,7 +238,7 @@ def test_no_slice_spans_a_restart_in_any_lane():
     rows = lanes()
     for _ in range(2):
         rows.extend(rlnb.Collector(SerialEnv(2, clock), frames_per_batch=20).next())
-        rows = reloaded(rows, lanes(), "state_dict", None)
+        rows = reloaded(rows, lanes(), "state_dict", None) if is_loaded else rows
     assert starts_of_slices(rows) == set(range(7))
 
 

@@ -56,11 +56,14 @@ class MultiStepTransform(envs.MultiStepTransform):
         waiting, cuts = self._buffer, None
         if waiting is not None:
             steps = torch.cat([waiting, _cut(steps, self.done_key, None)], -1)
-            # A batch may have been lost on its way here, or come from a new collector.
-            count = waiting.shape[-1]
-            if (self._was_loaded or IDS in steps) and steps.shape[-1] > count:
+            # A batch may have been lost on its way here, or come from a new collector or rollout.
+            if steps.shape[-1] > (count := waiting.shape[-1]):
                 cuts = torch.zeros(steps.shape, dtype=torch.bool, device="cpu")
-                cuts[..., count - 1] = jumps(waiting[..., -1], steps[..., count])
+                in_time = steps.permute(steps.ndim - 1, *range(steps.ndim - 1))
+                cuts[..., count - 1] = jumps(in_time, count - 1, self._was_loaded)
+                if cuts.any() and (changes := id_changes(steps, -1)) is not None:
+                    # Slices end where the id changes, and a new collector may use the same.
+                    steps[IDS][cuts.to(changes.device) & ~changes] = steps[IDS].max() + 1
         if (changes := id_changes(steps, -1)) is not None:
             cuts = changes if cuts is None else changes | cuts.to(changes.device)
         steps = _cut(steps, self.done_key, cuts)

@@ -14,7 +14,7 @@ from rlnb.explaining import Reason
 from rlnb.replay._arrays import from_numpy, to_numpy
 from rlnb.replay._episodes import LAST, Episodes
 from rlnb.replay._flags import Flags, column_of
-from rlnb.replay._gaps import close_episodes_before
+from rlnb.replay._gaps import close_episodes_before, may_reuse_an_id
 from rlnb.replay._paths import SAMPLERS, STORAGES, known_sampler
 from rlnb.replay._ring import Ring
 from rlnb.replay._rows import TENSORS
@@ -109,8 +109,11 @@ class SliceSampler(samplers.SliceSampler, metaclass=_Dispatching):
         super().mark_update(index, storage=storage)
 
     def _follow_write(self, index: Any, storage: Any) -> None:
-        if self._may_have_gap and not untried() and type(storage) in STORAGES:
-            self._may_have_gap = not close_episodes_before(index, storage, self.traj_key)
+        if not untried() and type(storage) in STORAGES:
+            if self._may_have_gap:
+                self._may_have_gap = not close_episodes_before(index, storage, self.traj_key, True)
+            elif may_reuse_an_id(index, _ids_in(storage)):
+                close_episodes_before(index, storage, self.traj_key, False)
         self._was_loaded = False
         if self._ring is not None:
             self._ring.follow_write(index)
