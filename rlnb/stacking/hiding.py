@@ -142,7 +142,7 @@ def _with_common_values(func: Any, args: Any, kwargs: Any) -> Any:
         if not ((rows == rows[0]) | (rows.isnan() & rows[0].isnan())).all():
             raise MembersDiffer(
                 f"`{name}` needs one value, but this tensor differs among the stack's members. "
-                "So it is with item(), `if`, a mask, and a write into a tensor that they share."
+                "The same goes for item(), `if`, a mask, and a write into a shared tensor."
             )
         return rows[0]
 

@@ -38,7 +38,8 @@ sampling = lab.Exercise(
 
 
 def clip_each(gradients: Tensor, limit: float) -> Tensor:
-    return gradients * limit / gradients.norm(dim=1, keepdim=True).clamp(min=limit)
+    lengths = gradients.norm(dim=1, keepdim=True)
+    return gradients * torch.where(lengths > limit, limit / lengths, 1)
 
 
 def _one_norm_for_all(gradients: Tensor, limit: float) -> Tensor:
@@ -50,7 +51,8 @@ def _gradients() -> list[tuple[Tensor, float]]:
 
 
 def _any_gradients(draw: Any) -> tuple[Tensor, float]:
-    return draw.tensor(draw.integer(1, 4), draw.length(100)), draw.choice(1.0, 0.25, 8.0)
+    gradients = draw.tensor(draw.integer(1, 4), draw.length(100))
+    return gradients * ~draw.flags(len(gradients), 1), draw.choice(1.0, 0.25, 8.0, 0.0, torch.inf)
 
 
 clipping = lab.Exercise(
