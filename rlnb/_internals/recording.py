@@ -37,6 +37,7 @@ __all__ = [
     "parameters_of",
     "set_grad_enabled",
     "storage_id",
+    "torch_modes",
     "torch_settings",
     "tree_of",
     "under_transform",
@@ -225,6 +226,11 @@ def torch_settings() -> tuple[Any, ...]:
         _C._get_deterministic_algorithms(),
         _C.is_anomaly_enabled(),
     )
+
+
+def torch_modes() -> tuple[Any, ...]:
+    """Whether inference mode is on, and autocast for each kind of device."""
+    return _C.is_inference_mode_enabled(), *_autocast_dtypes()
 
 
 def _autocast_dtypes() -> tuple[Any, ...]:

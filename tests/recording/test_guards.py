@@ -646,6 +646,13 @@ def _notes(kept):
     kept.notes["noise"] = torch.rand(())
 
 
+def _tallies(kept):
+    def count(table):
+        table["noise"] += 1
+
+    count(kept.notes)
+
+
 def _logs(kept):
     kept.log.append(len(kept.log))
 
@@ -656,6 +663,7 @@ def _logs(kept):
         (_counts, lambda kept: kept.count, False),
         (_warms_up, lambda kept: kept.is_warm, False),
         (_notes, lambda kept: kept.notes["noise"], False),
+        (_tallies, lambda kept: kept.notes["noise"], False),
         (_logs, lambda kept: kept.log[-1], False),
         (_counts, lambda kept: kept.notes["noise"], True),
     ],
@@ -684,6 +692,25 @@ def test_an_optimizer_that_each_call_makes_anew(name):
             yield adapt(batch_of()), net
 
     twins(script)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_a_step_under_a_mode_that_the_function_sets(mode):
+    def script(wrap):
+        net, seen = network(), []
+        optimizer = torch.optim.Adam(net.parameters())
+        optimizer.register_step_post_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+
+        @wrap
+        def update(batch):
+            error_of(net, batch).backward()
+            with mode():
+                optimizer.step()
+
+        for _ in range(5):
+            yield update(batch_of()), net, seen
+
+    assert "after the `with` block" in str(twins(script).explanation)
 
 
 @pytest.mark.parametrize("other", ["an array", "a tensor", "a weight"])

@@ -202,9 +202,11 @@ def handles_errors(code: CodeType) -> bool:
 
 @lru_cache(maxsize=4096)
 def may_change(code: CodeType) -> tuple[set[str], set[str]]:
-    """The names that it assigns to, and those under which it may edit a container or an array."""
+    """The names and keys that it assigns to, and the names of containers that it may edit."""
     assigned, edits = set(), not _EDITING.isdisjoint(code.co_names)
-    for each in dis.get_instructions(code):
+    for before, each in pairwise(dis.get_instructions(code)):
+        if before.opname == "LOAD_CONST" and each.opname in ("STORE_SUBSCR", "DUP_TOP_TWO", "COPY"):
+            assigned.add(before.argval)  # a key; the last two begin `x["key"] += 1`
         is_outer = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
         if is_outer or each.opname in ("STORE_ATTR", "STORE_GLOBAL"):
             assigned.add(each.argval)

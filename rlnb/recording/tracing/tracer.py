@@ -18,6 +18,7 @@ from rlnb._internals.recording import (
     COMPILED_CALL,
     PASSES_THROUGH,
     kernel_name,
+    torch_modes,
     without_dispatch_modes,
     without_function_modes,
 )
@@ -68,7 +69,7 @@ class Tracer:
         self.steps: list[Kernel | Handover] = []
         self.obstacles: list[Obstacle] = []
         self.errors: list[Obstacle] = []  # of the tracer itself, which may follow from an obstacle
-        self.catches_errors = False
+        self.catches_errors, self._modes = False, torch_modes()
         self.locks: dict[Any, None] = {}  # between processes, which a replay must hold too
         self.stored: dict[Entry, Any] = {}  # each place that the call changes, as last handed over
         self.log, self.changes, self.library = KernelLog(), Changes(reach), LibraryCode(reach)
@@ -311,6 +312,11 @@ class Tracer:
         if result is not None:
             raise Obstacle(f"{call} returns a value.", "Call it outside the function.")
         self.changes.after_eager_call(call, self.stored)
+        # A replay makes the call outside the function's `with` blocks. torch's ignore autocast.
+        may_matter = call.runs_user_code or torch.is_inference_mode_enabled()
+        if may_matter and torch_modes() != self._modes:
+            cause = f"It calls {call} under autocast or in inference mode."
+            raise Obstacle(cause, "Call it after the `with` block.")
 
 
 class _WaryTracer(KernelTracer):
