@@ -61,9 +61,12 @@ class MultiStepTransform(envs.MultiStepTransform):
                 cuts = torch.zeros(steps.shape, dtype=torch.bool, device="cpu")
                 in_time = steps.permute(steps.ndim - 1, *range(steps.ndim - 1))
                 cuts[..., count - 1] = jumps(in_time, count - 1, self._was_loaded)
-                if cuts.any() and (changes := id_changes(steps, -1)) is not None:
+                if cuts.any() and id_changes(steps, -1) is not None:
                     # Slices end where the id changes, and a new collector may use the same.
-                    steps[IDS][cuts.to(changes.device) & ~changes] = steps[IDS].max() + 1
+                    ids = steps[IDS]
+                    is_cut = cuts[..., count - 1, None].to(ids.device)
+                    is_reused = is_cut & (ids[..., :count] == ids[..., count, None])
+                    ids[..., :count][is_reused] = ids.max() + 1
         if (changes := id_changes(steps, -1)) is not None:
             cuts = changes if cuts is None else changes | cuts.to(changes.device)
         steps = _cut(steps, self.done_key, cuts)
