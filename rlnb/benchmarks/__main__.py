@@ -33,7 +33,8 @@ def _learn(options: argparse.Namespace) -> int:
     rows, learned = [], not results.failures
     for name in names:
         task = ALL_TASKS[name]
-        rows.append({"Agent": task.title, "Env steps": f"{task.frames:,}", "Bar": f"{task.bar:g}"})
+        rows.append({"Agent": task.title, "Env steps": f"{task.frames:,}"})
+        rows[-1]["Pass mark"] = f"{task.bar:g}"
         for library in CONTENDERS:
             returns: list[Any] = [
                 run.columns.get("return", [math.nan])[-1]
