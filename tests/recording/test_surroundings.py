@@ -107,8 +107,11 @@ def test_after_a_cell_it_is_checked_and_keeps_its_compiled_code(monkeypatch):
 
 
 NOTEBOOK = """
-import os, pathlib, time
+import importlib, os, pathlib, sys, time
 from IPython.core.interactiveshell import InteractiveShell
+
+if sys.version_info >= (3, 12):  # IPython 7's autoreload needs `imp.reload`, which is gone
+    sys.modules['imp'] = importlib
 
 def write(gain):
     for name, decorator in ("helper", "torch.no_grad()"), ("step", "rlnb.capture"):
