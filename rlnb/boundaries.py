@@ -42,6 +42,24 @@ def id_changes(steps: TensorDictBase, dim: int) -> Tensor | None:
     return ids.diff(dim=dim, append=ids.narrow(dim, -1, 1)).bool()
 
 
+def _carried(steps: TensorDictBase) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each entry that a step may take over from the one before: at the root, and under "next"."""
+    following = steps.get("next", None)
+    for key, ended in () if following is None else following.items(True, True):
+        if (key if isinstance(key, str) else key[-1]) not in _NOT_CARRIED:
+            began = steps.get(key, None)
+            if isinstance(began, Tensor) and began.shape == ended.shape:
+                yield began, ended
+
+
+def follows_on(steps: TensorDictBase, earlier: int, later: int) -> bool:
+    """Whether row `later` begins exactly where row `earlier` ended. It is quicker than `jumps`."""
+    return all(
+        torch.equal(began[later].to(ended.device), ended[earlier])
+        for began, ended in _carried(steps)
+    )
+
+
 def jumps(steps: TensorDictBase, at: int, after_load: bool) -> Tensor:
     """Whether step `at + 1` begins elsewhere than step `at` ended. Time is the first dimension.
 
@@ -59,16 +77,12 @@ def jumps(steps: TensorDictBase, at: int, after_load: bool) -> Tensor:
     found, within[at] = torch.zeros_like(within[at]), False
     ahead = steps.get("steps_to_next_obs", None)  # in n-step rows, "next" may lie further on
     is_adjacent = torch.ones_like(within) if ahead is None else per_pair(ahead[:-1] == 1)
-    following = steps.get("next", None)
-    for key, ended in () if following is None else following.items(True, True):
-        began = steps.get(key, None)
-        is_carried = (key if isinstance(key, str) else key[-1]) not in _NOT_CARRIED
-        if is_carried and isinstance(began, Tensor) and began.shape == ended.shape:
-            # NaN stands for an observation that was not kept.
-            differs = (began[1:].to(ended.device) != ended[:-1]) & ~ended[:-1].isnan()
-            differs = per_pair(differs) & is_adjacent
-            if after_load or (within.any() and not differs[within].any()):
-                found |= differs[at]
+    for began, ended in _carried(steps):
+        # NaN stands for an observation that was not kept.
+        differs = (began[1:].to(ended.device) != ended[:-1]) & ~ended[:-1].isnan()
+        differs = per_pair(differs) & is_adjacent
+        if after_load or (within.any() and not differs[within].any()):
+            found |= differs[at]
     return found
 
 

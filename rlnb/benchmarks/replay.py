@@ -21,7 +21,8 @@ EPISODE = 100  # steps
 def transitions(rows: int, width: int = 8, device: Device = "cpu") -> TensorDict:
     """What a collector gives: eight entries, in episodes of 100 steps."""
     random = torch.Generator().manual_seed(rows)
-    observation, following = torch.rand(2, rows, width, generator=random)
+    states = torch.rand(rows + 1, width, generator=random)
+    observation, following = states[:-1].clone(), states[1:].clone()
     action, reward = torch.rand(rows, 3, generator=random).split([2, 1], dim=1)
     step = torch.arange(rows)
     done = (step % EPISODE == EPISODE - 1)[:, None]

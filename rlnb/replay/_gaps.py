@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 
 from rlnb._internals.replay import newest_row_of, stored_in
-from rlnb.boundaries import IDS, NEARBY, jumps
+from rlnb.boundaries import IDS, NEARBY, follows_on, jumps
 
 
 def may_reuse_an_id(index: Any, ids: torch.Tensor | None) -> bool:
@@ -36,13 +36,14 @@ def close_episodes_before(index: Any, storage: Any, traj_key: Any, after_load: b
         return False
     first, length = int(rows[0]), storage.shape[0]
     written = len(rows) // stored.shape[1 : storage.ndim].numel()
-    if (before := min(length - written, NEARBY)) <= 0:
+    before, last = min(length - written, NEARBY), (first - 1) % length
+    if before <= 0 or follows_on(stored, last, first):
         return True
     around = torch.arange(first - before, first + min(written, NEARBY)) % length
     gaps = jumps(stored[around], before - 1, after_load)
     if not gaps.any():
         return True
-    earlier = stored[last := (first - 1) % length]
+    earlier = stored[last]
     found = (stored.get(key, None) for key in (traj_key, IDS, "episode") if key is not None)
     ids = next((column for column in found if column is not None), None)
     if ids is not None and ids.ndim == storage.ndim:
